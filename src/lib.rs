@@ -1,0 +1,1 @@
+//! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
