@@ -1,0 +1,40 @@
+//! The commands. Each is a module with an `Args` type, whose help ends in an example, and a `run`
+//! function. An `Err` from `run` means bad input; every other outcome is a [`Status`].
+
+mod completions;
+
+use std::process::ExitCode;
+
+use crate::output::Output;
+
+/// What the program was asked to do.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Completions(completions::Args),
+}
+
+impl Command {
+    pub fn run(self, output: &Output) -> anyhow::Result<Status> {
+        match self {
+            Self::Completions(args) => completions::run(args, output),
+        }
+    }
+}
+
+/// The program's exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// The command did its job.
+    Done = 0,
+    /// The work did not fit, or a check failed.
+    #[allow(dead_code)]
+    Failed = 1,
+    /// An argument or a file could not be used.
+    BadInput = 2,
+}
+
+impl From<Status> for ExitCode {
+    fn from(status: Status) -> Self {
+        Self::from(status as u8)
+    }
+}

@@ -1,0 +1,59 @@
+//! The one way to print. Results go to standard output and all else to standard error. Styles are
+//! dropped unless the stream is a terminal and `NO_COLOR` is unset, and a closed pipe is no error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Context;
+use serde::Serialize;
+use serde_json::json;
+
+/// For a bad verdict, as in `format!("{BAD}does not fit{BAD:#}")`.
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// Prints for people, or for programs under `--json`.
+pub struct Output {
+    json: bool,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        Self { json }
+    }
+
+    /// Prints a command's result: `object` under `--json`, else `text`. Call it once.
+    pub fn result(&self, object: &impl Serialize, text: impl Display) -> anyhow::Result<()> {
+        let text = if self.json {
+            serde_json::to_string(object)?
+        } else {
+            text.to_string()
+        };
+        let mut stdout = anstream::stdout().lock();
+        match writeln!(stdout, "{}", text.trim_end()).and_then(|()| stdout.flush()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot write to standard output"),
+        }
+    }
+
+    /// Tells the user something that is not part of the result.
+    pub fn note(&self, text: impl Display) {
+        // A failure of standard error cannot be reported anywhere.
+        let _ = writeln!(anstream::stderr(), "{text}");
+    }
+
+    /// Prints the error that ended a command, with its causes.
+    pub fn error(&self, error: &anyhow::Error) {
+        let message = format!("{error:#}");
+        self.note(format_args!("{BAD}error:{BAD:#} {message}"));
+        self.error_object(&message);
+    }
+
+    /// Keeps the promise of one JSON object when there is no result.
+    pub fn error_object(&self, message: &str) {
+        if self.json {
+            // The message has gone to standard error already.
+            let _ = self.result(&json!({ "error": message }), "");
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The `tallow` program, run as a user runs it. One module a command.
+
+mod conventions;
+mod support;
