@@ -1,5 +1,8 @@
 //! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
 
+mod hook;
 mod size;
 
+#[doc(hidden)]
+pub use hook::shim;
 pub use size::{Bytes, Size, SizeError, parse_size};

@@ -1,0 +1,200 @@
+//! Getting in front of a driver that is opened at run time.
+//!
+//! Burn, and cudarc by default, open `libcuda.so` and look every function up on that handle, so
+//! linked symbols never see their calls. The *shim* is a shared object without code, made in
+//! memory, that takes the name `libcuda.so`, defines tallow's entry points, and depends on the real
+//! driver for the rest.
+//!
+//! A second such object, the *host*, lets the preload library find a tallow that the program has
+//! installed itself, so that the process has one allocator.
+//!
+//! All that depends on the platform is in `loader`.
+
+mod elf;
+
+#[cfg_attr(
+    not(all(
+        target_os = "linux",
+        target_env = "gnu",
+        any(target_arch = "x86_64", target_arch = "aarch64")
+    )),
+    path = "unsupported.rs"
+)]
+mod loader;
+
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+
+use once_cell::sync::OnceCell;
+
+pub use elf::Object;
+use loader::Library;
+
+/// The driver's own name, under which linked programs and the CUDA runtime ask for it.
+pub const DRIVER: &CStr = c"libcuda.so.1";
+/// The name that cudarc tries first.
+pub const ALIAS: &CStr = c"libcuda.so";
+/// A symbol that only the preload library defines.
+const PRELOAD_MARK: &CStr = c"tallow_torch_alloc";
+
+/// A driver function's name, and the address of tallow's function that stands in for it.
+pub type EntryPoint = (&'static CStr, usize);
+
+/// How calls through a driver that is opened at run time reach tallow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Through the shim.
+    Armed,
+    /// Through the preload library, which hands them to this copy of tallow.
+    Preloaded,
+    /// They do not, and need not: the program links the driver, so the linked symbols serve it.
+    LinkedOnly,
+}
+
+/// Why tallow could not get in front of the driver.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The driver could not be opened. Holds the loader's message.
+    #[error(
+        "no NVIDIA driver was found ({0}): install one, start the container with its GPUs, or \
+         run the program under `tallow sim`"
+    )]
+    NoDriver(String),
+    /// The program already holds a handle that leads past tallow.
+    #[error(
+        "the CUDA driver was opened before tallow was installed: call `tallow::install()` at the \
+         top of `main`, before any use of CUDA, or start the program with `tallow run`"
+    )]
+    TooLate,
+    /// There is no shim for this system.
+    #[error("tallow needs Linux with glibc 2.28 or later, on x86-64 or AArch64")]
+    Unsupported,
+    /// The system would not load an object from memory. Holds its message.
+    #[error(
+        "tallow could not load its shim from memory ({0}): allow `memfd_create` and mount /proc"
+    )]
+    Refused(String),
+}
+
+/// Makes `entries` what a later `dlopen("libcuda.so")` finds. Only the first success does anything.
+pub fn arm(entries: &[EntryPoint]) -> Result<Outcome, Error> {
+    static OUTCOME: OnceCell<Outcome> = OnceCell::new();
+    OUTCOME
+        .get_or_try_init(|| CUDA.arm(driver()?, entries))
+        .copied()
+}
+
+/// The real driver's `dlopen` handle, which stays open. Lookups on it never lead back to tallow.
+pub fn open_driver() -> Result<NonNull<c_void>, Error> {
+    Ok(driver()?.library.handle())
+}
+
+/// The entry point `name` of the first copy of tallow that was armed in this process.
+pub fn hosted(name: &CStr) -> Option<usize> {
+    Library::loaded(CUDA.host)?.symbol(name)
+}
+
+/// Offers `entries` to [`hosted`] without arming the shim, unless another copy of tallow was first.
+pub fn host(entries: &[EntryPoint]) -> Result<(), Error> {
+    CUDA.host(entries)
+}
+
+fn driver() -> Result<Driver, Error> {
+    static OPENED: OnceCell<Driver> = OnceCell::new();
+    OPENED.get_or_try_init(|| CUDA.open()).copied()
+}
+
+/// The names involved. Tests give others, since a name can be taken only once in a process.
+#[derive(Clone, Copy)]
+struct Names {
+    driver: &'static CStr,
+    alias: &'static CStr,
+    host: &'static CStr,
+    /// A function of the driver that tallow never takes over.
+    landmark: &'static CStr,
+}
+
+const CUDA: Names = Names {
+    driver: DRIVER,
+    alias: ALIAS,
+    host: c"libtallow-host.so",
+    landmark: c"cuDriverGetVersion",
+};
+
+#[derive(Clone, Copy)]
+struct Driver {
+    library: Library,
+    /// It was open before tallow came, and has no file under the alias. cudarc then falls back to
+    /// the driver's own name, so a free alias does not show that tallow is in time.
+    opened_without_alias: bool,
+}
+
+impl Names {
+    fn open(self) -> Result<Driver, Error> {
+        let was_open = Library::loaded(self.driver).is_some();
+        let mut library = Library::open(self.driver)?;
+        if library.symbol(PRELOAD_MARK).is_some() {
+            // Under `tallow run` the name belongs to a front that leads to the preload library.
+            library = library.definer_of(self.landmark).unwrap_or(library);
+            return Ok(Driver {
+                library,
+                opened_without_alias: false,
+            });
+        }
+        Ok(Driver {
+            library,
+            opened_without_alias: was_open && !library.has_sibling(self.alias),
+        })
+    }
+
+    fn arm(self, driver: Driver, entries: &[EntryPoint]) -> Result<Outcome, Error> {
+        let outcome = self.take_alias(driver, entries)?;
+        self.host(entries)?;
+        Ok(outcome)
+    }
+
+    fn take_alias(self, driver: Driver, entries: &[EntryPoint]) -> Result<Outcome, Error> {
+        // A library shares its process with strangers, whom the shim would capture too.
+        let extension = Library::pin_own();
+        let linked = extension
+            .unwrap_or_else(Library::program)
+            .symbol(self.landmark)
+            .is_some();
+        match extension {
+            Some(_) if linked => return Ok(Outcome::LinkedOnly),
+            None if !linked && driver.opened_without_alias => return Err(Error::TooLate),
+            _ => {}
+        }
+
+        let shim = Library::load(&Object {
+            soname: self.alias,
+            needed: &[self.driver],
+            symbols: entries,
+        })?;
+        // Not asked earlier: the question alone would give the alias to a driver that is loaded.
+        match Library::loaded(self.alias) {
+            Some(owner) if owner == shim => Ok(Outcome::Armed),
+            Some(owner) if owner.symbol(PRELOAD_MARK).is_some() => {
+                // The preload library follows the first host, and it becomes one when first used.
+                match Library::loaded(self.host) {
+                    None => Ok(Outcome::Preloaded),
+                    Some(_) => Err(Error::TooLate),
+                }
+            }
+            _ if linked => Ok(Outcome::LinkedOnly),
+            _ => Err(Error::TooLate),
+        }
+    }
+
+    fn host(self, entries: &[EntryPoint]) -> Result<(), Error> {
+        if Library::loaded(self.host).is_none() {
+            Library::pin_own();
+            Library::load(&Object {
+                soname: self.host,
+                needed: &[],
+                symbols: entries,
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! The loader of a system that has no shim: nothing can be opened.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+
+use super::{Error, Object};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Library;
+
+impl Library {
+    pub(super) fn open(_name: &CStr) -> Result<Self, Error> {
+        Err(Error::Unsupported)
+    }
+
+    pub(super) fn load(_object: &Object) -> Result<Self, Error> {
+        Err(Error::Unsupported)
+    }
+
+    pub(super) fn loaded(_name: &CStr) -> Option<Self> {
+        None
+    }
+
+    pub(super) fn program() -> Self {
+        Self
+    }
+
+    pub(super) fn pin_own() -> Option<Self> {
+        None
+    }
+
+    pub(super) fn symbol(self, _name: &CStr) -> Option<usize> {
+        None
+    }
+
+    pub(super) fn definer_of(self, _name: &CStr) -> Option<Self> {
+        None
+    }
+
+    pub(super) fn has_sibling(self, _name: &CStr) -> bool {
+        false
+    }
+
+    pub(super) fn handle(self) -> NonNull<c_void> {
+        NonNull::dangling()
+    }
+}
