@@ -1,6 +1,7 @@
 //! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
 
 mod hook;
+pub mod plan;
 mod size;
 
 #[doc(hidden)]

@@ -1,0 +1,4 @@
+//! The planner, through its public interface.
+
+mod cases;
+mod properties;
