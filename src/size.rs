@@ -149,6 +149,42 @@ impl fmt::Debug for Size {
     }
 }
 
+/// From a whole number of bytes, or from text.
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Size {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde::de::{Error, Visitor};
+
+        struct NumberOrText;
+
+        impl Visitor<'_> for NumberOrText {
+            type Value = Size;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(EXPECTED_BYTES)
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<Size, E> {
+                text.parse().map_err(E::custom)
+            }
+
+            fn visit_u64<E: Error>(self, bytes: u64) -> Result<Size, E> {
+                Ok(Size::bytes(bytes))
+            }
+
+            fn visit_i64<E: Error>(self, bytes: i64) -> Result<Size, E> {
+                self.visit_str(&bytes.to_string())
+            }
+
+            fn visit_f64<E: Error>(self, bytes: f64) -> Result<Size, E> {
+                self.visit_str(&bytes.to_string())
+            }
+        }
+
+        deserializer.deserialize_any(NumberOrText)
+    }
+}
+
 /// Prints a number of bytes for people to read, honouring width and alignment.
 ///
 /// ```

@@ -24,6 +24,8 @@ const STAGING_BYTES: u64 = 8 << 20;
 
 /// Why no plan exists. Byte counts stop at `u64::MAX`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(tag = "kind", rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum PlanError {
     /// One item does not fit on the device, even with all other stages' data spilled.

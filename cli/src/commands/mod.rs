@@ -2,6 +2,7 @@
 //! function. An `Err` from `run` means bad input; every other outcome is a [`Status`].
 
 mod completions;
+mod plan;
 
 use std::process::ExitCode;
 
@@ -10,12 +11,14 @@ use crate::output::Output;
 /// What the program was asked to do.
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Plan(plan::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     pub fn run(self, output: &Output) -> anyhow::Result<Status> {
         match self {
+            Self::Plan(args) => plan::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }
     }
@@ -27,7 +30,6 @@ pub enum Status {
     /// The command did its job.
     Done = 0,
     /// The work did not fit, or a check failed.
-    #[allow(dead_code)]
     Failed = 1,
     /// An argument or a file could not be used.
     BadInput = 2,

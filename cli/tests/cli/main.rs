@@ -1,4 +1,5 @@
 //! The `tallow` program, run as a user runs it. One module a command.
 
 mod conventions;
+mod plan;
 mod support;
