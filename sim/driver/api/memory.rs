@@ -1,0 +1,170 @@
+//! Allocation, pools and virtual memory.
+
+use super::driver_status;
+use super::pointers::{In, Out};
+use crate::call::{Call, Needs};
+use crate::model::card::GRANULARITY;
+use crate::model::memory::Origin;
+use crate::model::pool::LAST_SWITCH;
+use crate::protocol::layout::{Access, Location, PageProperties, PoolProperties};
+use crate::protocol::{Code, Quirk};
+use crate::support::table::Handle;
+use crate::{Result, valid};
+
+export! { Needs::Init, driver_status;
+    fn cuMemGetInfo_v2(call, free: Out<u64>, total: Out<u64>) { memory_info(call, free, total) }
+    fn cuMemAlloc_v2(call, address: Out<u64>, bytes: u64) { address.set_with(|| call.allocate_plain(bytes)) }
+    fn cuMemFree_v2(call, address: u64) { free(call, address, false) }
+    fn cuMemAllocManaged(call, address: Out<u64>, bytes: u64) {
+        valid(bytes > 0)?;
+        address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Managed { context }))
+    }
+    fn cuMemHostAlloc | cuMemAllocHost_v2(call, address: Out<u64>, bytes: u64) {
+        address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Pinned { context }))
+    }
+    fn cuMemFreeHost(call, address: u64) { free(call, address, true) }
+    fn cuMemHostGetDevicePointer_v2(call, device: Out<u64>, host: u64) {
+        valid(call.region_at(host).is_some_and(|(_, r)| matches!(r.origin, Origin::Pinned { .. })))?;
+        device.set(host)
+    }
+    fn cuMemGetAddressRange_v2(call, base: Out<u64>, bytes: Out<u64>, address: u64) {
+        let (start, region) = call.region_at(address).ok_or(Code::NOT_FOUND)?;
+        base.offer(start);
+        bytes.offer(region.end - start);
+        Ok(())
+    }
+    fn cuPointerGetAttribute(call, value: Out<u64>, attribute: u32, address: u64) {
+        pointer_attribute(call, value, attribute, address)
+    }
+    fn cuPointerSetAttribute(call, _value: usize, _attribute: u32, address: u64) {
+        match call.region_at(address).ok_or(Code::INVALID_VALUE)?.1.origin {
+            Origin::Mapped { .. } => Err(Code::NOT_SUPPORTED),
+            _ => Ok(()),
+        }
+    }
+    fn cuIpcGetMemHandle(call, handle: Out<[u64; 8]>, address: u64) {
+        call.current_context()?;
+        valid(matches!(call.origin(address)?, Origin::Plain { .. }))?;
+        handle.set([std::process::id().into(), address, 0, 0, 0, 0, 0, 0])
+    }
+    // No process may open its own handles, and each process has simulated cards of its own.
+    fn cuIpcOpenMemHandle_v2(_) { Err(Code::INVALID_CONTEXT) }
+
+    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(call, address: Out<u64>, bytes: u64, stream: Handle) {
+        address.set_with(|| call.allocate_async(bytes, None, stream))
+    }
+    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
+        call, address: Out<u64>, bytes: u64, pool: Handle, stream: Handle,
+    ) {
+        address.set_with(|| call.allocate_async(bytes, Some(pool), stream))
+    }
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(call, address: u64, stream: Handle) {
+        call.free_async(address, stream)
+    }
+    fn cuDeviceGetDefaultMemPool(call, pool: Out<Handle>, device: i32) {
+        call.require_pools()?;
+        pool.set(call.cards[call.card(device)?].default_pool)
+    }
+    fn cuDeviceGetMemPool(call, pool: Out<Handle>, device: i32) {
+        call.require_pools()?;
+        pool.set(call.cards[call.card(device)?].current_pool)
+    }
+    fn cuDeviceSetMemPool(call, device: i32, pool: Handle) { call.set_current_pool(device, pool) }
+    fn cuMemPoolCreate(call, pool: Out<Handle>, properties: In<PoolProperties>) {
+        pool.set_with(|| call.create_pool(properties.get()?))
+    }
+    fn cuMemPoolDestroy(call, pool: Handle) { call.destroy_pool(pool) }
+    fn cuMemPoolTrimTo(call, pool: Handle, keep: u64) { call.trim_pool(pool, keep) }
+    fn cuMemPoolGetAttribute(call, pool: Handle, attribute: u32, value: Out<u64>) {
+        match call.pool_attribute(pool, attribute)? {
+            switch if attribute <= LAST_SWITCH => value.cast().set(switch as u32),
+            bytes => value.set(bytes),
+        }
+    }
+    fn cuMemPoolSetAttribute(call, pool: Handle, attribute: u32, value: In<u64>) {
+        let value = if attribute <= LAST_SWITCH { value.cast::<u32>().get()?.into() } else { value.get()? };
+        call.set_pool_attribute(pool, attribute, value)
+    }
+    fn cuMemPoolSetAccess(call, pool: Handle, changes: In<Access>, count: usize) {
+        call.set_pool_access(pool, changes.slice(count)?)
+    }
+    fn cuMemPoolGetAccess(call, flags: Out<u32>, pool: Handle, location: In<Location>) {
+        flags.set(call.pool_access(pool, location.get()?)?)
+    }
+
+    fn cuMemGetAllocationGranularity(call, bytes: Out<u64>, properties: In<PageProperties>) {
+        call.page_home(&properties.get()?)?;
+        bytes.set(GRANULARITY)
+    }
+    fn cuMemAddressReserve(call, address: Out<u64>, bytes: u64, alignment: u64, hint: u64, flags: u64) {
+        address.set_with(|| call.reserve(bytes, alignment, hint, flags))
+    }
+    fn cuMemAddressFree(call, address: u64, bytes: u64) { call.unreserve(address, bytes) }
+    fn cuMemCreate(call, page: Out<Handle>, bytes: u64, properties: In<PageProperties>, flags: u64) {
+        page.set_with(|| call.create_page(bytes, properties.get()?, flags))
+    }
+    fn cuMemRelease(call, page: Handle) { call.release_page(page) }
+    fn cuMemRetainAllocationHandle(call, page: Out<Handle>, address: u64) {
+        page.set_with(|| call.retain_page_at(address))
+    }
+    fn cuMemGetAllocationPropertiesFromHandle(call, properties: Out<PageProperties>, page: Handle) {
+        properties.set(call.page(page)?.properties.ok_or(Code::INVALID_VALUE)?)
+    }
+    fn cuMemMap(call, address: u64, bytes: u64, offset: u64, page: Handle, flags: u64) {
+        call.map(address, bytes, offset, page, flags)
+    }
+    fn cuMemSetAccess(call, address: u64, bytes: u64, changes: In<Access>, count: usize) {
+        call.set_access(address, bytes, changes.slice(count)?)?;
+        stall_if_blocking(call);
+        Ok(())
+    }
+    fn cuMemGetAccess(call, flags: Out<u64>, location: In<Location>, address: u64) {
+        flags.set(call.access(address, location.get()?)?)
+    }
+    fn cuMemUnmap(call, address: u64, bytes: u64) {
+        call.unmap(address, bytes)?;
+        stall_if_blocking(call);
+        Ok(())
+    }
+}
+
+pub fn memory_info(call: &Call, free: Out<u64>, total: Out<u64>) -> Result {
+    let card = &call.cards[call.current_card()?];
+    free.offer(card.free());
+    total.offer(card.total);
+    Ok(())
+}
+
+/// A synchronous free, by the function for pinned memory or by the one for all the rest.
+pub fn free(call: &mut Call, address: u64, pinned: bool) -> Result {
+    if address == 0 {
+        return call.current_context().map(drop);
+    }
+    let work = call.work_before_free(address)?;
+    valid(pinned == matches!(call.origin(address)?, Origin::Pinned { .. }))?;
+    call.wait(&work)?;
+    call.free(address, |driver, stamp| driver.timelines.is_known(stamp))
+}
+
+fn stall_if_blocking(call: &mut Call) {
+    if call.has(Quirk::BlockingUnmap) {
+        let work = call.timelines.everything();
+        // The call has had its effect, so a fault is left for the next one to report.
+        call.stall(&work).ok();
+    }
+}
+
+fn pointer_attribute(call: &Call, value: Out<u64>, attribute: u32, address: u64) -> Result {
+    let (start, region) = call.region_at(address).ok_or(Code::INVALID_VALUE)?;
+    let is_pinned = matches!(region.origin, Origin::Pinned { .. });
+    let is_managed = matches!(region.origin, Origin::Managed { .. });
+    match attribute {
+        2 => value.cast().set(if is_pinned { 1_u32 } else { 2 }), // memory type
+        3 => value.set(address),                                  // device pointer
+        8 => value.cast().set(u32::from(is_managed)),
+        9 => value.cast().set(call.home(region).unwrap_or(0) as i32),
+        11 => value.set(start),
+        12 => value.set(region.end - start),
+        _ => Err(Code::NOT_SUPPORTED),
+    }
+}

@@ -1,0 +1,128 @@
+//! The cards: their attributes, and how much of their memory is taken.
+
+use super::Driver;
+use super::calls::Step;
+use crate::protocol::{Code, MIB, Quirk};
+use crate::support::table::Handle;
+use crate::{Result, valid};
+
+/// The unit in which the driver takes physical memory.
+pub const GRANULARITY: u64 = 2 * MIB;
+
+#[derive(Default)]
+pub struct Card {
+    pub total: u64,
+    /// What this process has taken.
+    pub used: u64,
+    pub peak: u64,
+    /// What other processes have taken.
+    pub foreign: u64,
+    /// Zero until the primary context is first retained.
+    pub primary: Handle,
+    pub default_pool: Handle,
+    pub current_pool: Handle,
+    /// The sum of small plain allocations, which share pages.
+    pub small: u64,
+    pub graph_used: u64,
+    pub graph_reserved: u64,
+}
+
+impl Card {
+    pub fn new(total: u64, pool: Handle) -> Self {
+        Self {
+            total,
+            default_pool: pool,
+            current_pool: pool,
+            ..Self::default()
+        }
+    }
+
+    pub fn free(&self) -> u64 {
+        (self.total - self.used).saturating_sub(self.foreign)
+    }
+}
+
+/// Rounds up. A size too large for that stays too large for any card.
+pub fn round_up(bytes: u64, unit: u64) -> u64 {
+    bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX)
+}
+
+impl Driver {
+    /// Checks a `CUdevice`.
+    pub fn card(&self, device: i32) -> Result<usize> {
+        let card = usize::try_from(device).ok();
+        card.filter(|&card| card < self.cards.len())
+            .ok_or(Code::INVALID_DEVICE)
+    }
+
+    pub(super) fn out_of_memory(&mut self) -> Code {
+        self.journal.out_of_memory();
+        Code::OUT_OF_MEMORY
+    }
+
+    pub(super) fn charge(&mut self, card: usize, bytes: u64) -> Result {
+        if bytes > self.cards[card].free() {
+            return Err(self.out_of_memory());
+        }
+        let card = &mut self.cards[card];
+        card.used += bytes;
+        card.peak = card.peak.max(card.used);
+        Ok(())
+    }
+
+    pub(super) fn refund(&mut self, card: usize, bytes: u64) {
+        self.cards[card].used -= bytes;
+    }
+
+    /// Changes the size of something that the driver maps for itself, priced as one page.
+    pub(super) fn resize(&mut self, card: usize, from: u64, to: u64) -> Result {
+        if to > from {
+            self.charge(card, to - from)?;
+            let steps = [Step::Create, Step::Map, Step::SetAccess];
+            self.calls.price(&steps, to - from);
+        } else {
+            self.shrink(card, from - to);
+        }
+        Ok(())
+    }
+
+    pub(super) fn shrink(&mut self, card: usize, bytes: u64) {
+        if bytes > 0 {
+            self.refund(card, bytes);
+            self.calls.price(&[Step::Unmap, Step::Release], bytes);
+        }
+    }
+
+    /// A `CUdevice_attribute`, for a card like an A100.
+    pub fn attribute(&self, attribute: u32, device: i32) -> Result<i32> {
+        let card = self.card(device)?;
+        valid((1..=162).contains(&attribute))?;
+        let virtual_memory = !self.has(Quirk::NoVirtualMemory);
+        Ok(match attribute {
+            1..=3 => 1024,         // threads in a block, and its first two sides
+            4 => 64,               // a block's third side
+            5 | 11 => i32::MAX,    // a grid's first side; pitch
+            6 | 7 => 65_535,       // a grid's other sides
+            8 => 48 << 10,         // shared memory in a block
+            9 | 12 | 82 => 65_536, // constant memory; registers
+            10 | 106 => 32,        // warp size; blocks in a multiprocessor
+            13 | 36 => 1_410_000,  // clock rates
+            14 => 512,             // texture alignment
+            16 => 108,             // multiprocessors
+            18 => self.has(Quirk::Integrated).into(),
+            33 => card as i32 + 1, // PCI bus
+            37 => 5120,            // memory bus width
+            38 => 40 << 20,        // L2 cache
+            39 => 2048,            // threads in a multiprocessor
+            75 => 8,               // compute capability
+            81 => 164 << 10,       // shared memory in a multiprocessor
+            97 => 163 << 10,       // shared memory that a block may opt in to
+            102 | 103 | 110 => virtual_memory.into(),
+            115 => (!self.has(Quirk::NoPools)).into(),
+            141 => (virtual_memory && self.version() >= 12020).into(),
+            145 => (virtual_memory && self.version() >= 13000).into(),
+            15 | 19 | 31 | 41 | 78 | 83 | 89 | 95 | 99 | 116 => 1,
+            _ => 0,
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! Data structures and parsers that know nothing of the driver's state.
+
+pub mod clock;
+pub mod contents;
+pub mod history;
+pub mod host;
+pub mod ptx;
+pub mod source;
+pub mod space;
+pub mod table;
+pub mod timelines;

@@ -1,0 +1,51 @@
+//! What the library and the driver must agree on. Both compile these files.
+
+mod code;
+pub mod layout;
+mod rule;
+mod settings;
+
+pub use code::Code;
+pub use rule::Rule;
+pub use settings::{Quirk, Settings, Work};
+
+/// One mebibyte, in bytes.
+pub const MIB: u64 = 1 << 20;
+/// One gibibyte, in bytes.
+pub const GIB: u64 = 1 << 30;
+
+/// A request to `tallow_sim_control`, which takes two integers and returns one.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub enum Request {
+    UsedBytes,
+    PeakBytes,
+    ResetPeaks,
+    SetForeignBytes,
+    Mappings,
+    Handles,
+    ReservedAddresses,
+    Events,
+    IsMapped,
+    BlockedThreads,
+    DriverNanoseconds,
+    InjectedFailures,
+    ClearFailures,
+    ClearViolations,
+    Release,
+    Finish,
+    Fault,
+    ShutDown,
+}
+
+/// A function's name without its version and per-thread suffixes.
+pub fn base_name(name: &str) -> &str {
+    let name = ["_ptsz", "_ptds"]
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix))
+        .unwrap_or(name);
+    ["_v2", "_v3", "_v4"]
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix))
+        .unwrap_or(name)
+}
