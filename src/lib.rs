@@ -1,9 +1,29 @@
 //! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
 
-mod hook;
-pub mod plan;
-mod size;
+#![allow(dead_code, reason = "some of the pool's seams have no user yet")]
 
+mod adapter;
+mod backend;
+mod config;
+mod device;
+mod error;
+mod heap;
+mod hook;
+mod install;
+pub mod plan;
+mod pool;
+mod size;
+mod sync;
+
+pub use adapter::{Adapter, ByOrdinal, Location, StreamAdapter};
+pub use backend::Status;
+pub use config::{Captures, Config, ConfigError};
+pub use device::{Device, Pool, device, device_count};
+pub use error::Error;
 #[doc(hidden)]
-pub use hook::shim;
+pub use hook::{entries, entries::entry_points, shim};
+#[doc(hidden)]
+pub use install::install_preloaded;
+pub use install::{check, install};
+pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, Stats};
 pub use size::{Bytes, Size, SizeError, parse_size};

@@ -1,3 +1,21 @@
 //! The driver entry points that tallow takes over, and the ways to install them.
+//!
+//! Neither candle nor Burn lets a program choose its allocator, so tallow stands at the driver's
+//! door. There is one table of [`entries`] and three ways in: linked symbols ([`crate::link!`]), a
+//! [`shim`] for a driver that is opened at run time, and the preload library. Until tallow is
+//! installed, the entry points only keep track of streams and hand every call on.
 
+mod allocate;
+mod captures;
+mod contexts;
+mod driver_pools;
+pub mod entries;
+mod events;
+mod forward;
+mod link;
+pub(crate) mod route;
+pub(crate) mod runtime;
 pub mod shim;
+mod simulator;
+pub(crate) mod streams;
+mod waits;

@@ -140,6 +140,12 @@ fn memory_file(contents: &[u8]) -> io::Result<CString> {
     ))?)
 }
 
+/// Has `handler` run in the child after each fork.
+pub(crate) fn on_fork(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function, and the C library forgets it if its code is unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::{Names, Outcome, PRELOAD_MARK};

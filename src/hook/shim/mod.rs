@@ -29,6 +29,7 @@ use once_cell::sync::OnceCell;
 
 pub use elf::Object;
 use loader::Library;
+pub(crate) use loader::on_fork;
 
 /// The driver's own name, under which linked programs and the CUDA runtime ask for it.
 pub const DRIVER: &CStr = c"libcuda.so.1";
@@ -87,6 +88,11 @@ pub fn arm(entries: &[EntryPoint]) -> Result<Outcome, Error> {
 /// The real driver's `dlopen` handle, which stays open. Lookups on it never lead back to tallow.
 pub fn open_driver() -> Result<NonNull<c_void>, Error> {
     Ok(driver()?.library.handle())
+}
+
+/// The real driver's function `name`.
+pub(crate) fn driver_symbol(name: &CStr) -> Option<usize> {
+    driver().ok()?.library.symbol(name)
 }
 
 /// The entry point `name` of the first copy of tallow that was armed in this process.

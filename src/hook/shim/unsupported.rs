@@ -45,3 +45,6 @@ impl Library {
         NonNull::dangling()
     }
 }
+
+/// Has `handler` run in the child after each fork.
+pub(crate) fn on_fork(_handler: extern "C" fn()) {}

@@ -1,0 +1,97 @@
+//! What a framework must supply to get a [`Device`](crate::Device).
+
+use std::fmt;
+
+use crate::Error;
+
+/// Where a device's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Location {
+    /// In the host's memory.
+    Host,
+    /// On the CUDA GPU with this ordinal.
+    Cuda(usize),
+    /// Somewhere that tallow does not reach.
+    Other,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("the CPU"),
+            Self::Cuda(ordinal) => write!(f, "GPU {ordinal}"),
+            Self::Other => f.write_str("a device that is neither the CPU nor a CUDA GPU"),
+        }
+    }
+}
+
+/// Translates between tallow and one framework. It is a name for that framework, and has no value.
+pub trait Adapter {
+    /// The framework's own device.
+    type Device;
+    /// What the framework's own constructors fail with.
+    type Error;
+
+    /// Whether the framework was built with CUDA.
+    const HAS_CUDA: bool = true;
+
+    /// Opens a GPU. tallow is installed by then.
+    fn open_cuda(ordinal: usize) -> Result<Self::Device, Self::Error>;
+
+    /// Opens the CPU.
+    fn open_host() -> Result<Self::Device, Self::Error>;
+
+    /// Where the memory of `device` is.
+    fn location(device: &Self::Device) -> Location;
+
+    /// The handle of the CUDA stream that `device` allocates on, if the framework tells.
+    fn stream(_device: &Self::Device) -> Option<usize> {
+        None
+    }
+
+    /// Makes the framework pass on the frees that it has put off.
+    fn flush(_device: &Self::Device) {}
+
+    /// Allocates and frees on a GPU through the framework, so that tallow can see both calls come.
+    /// A request for no bytes leaves no trace in the statistics. `None` if there is no way to.
+    fn allocate_and_free(device: &Self::Device) -> Option<Result<(), Self::Error>>;
+
+    /// Turns one of tallow's errors into the framework's.
+    fn error(error: Error) -> Self::Error;
+}
+
+/// A framework that can open a GPU with a stream of its own.
+pub trait StreamAdapter: Adapter {
+    /// Like [`Adapter::open_cuda`], with a new stream.
+    fn open_cuda_with_stream(ordinal: usize) -> Result<Self::Device, Self::Error>;
+}
+
+/// The adapter for any framework, or none: its device is only a [`Location`].
+#[derive(Debug)]
+pub enum ByOrdinal {}
+
+impl Adapter for ByOrdinal {
+    type Device = Location;
+    type Error = Error;
+
+    fn open_cuda(ordinal: usize) -> Result<Location, Error> {
+        Ok(Location::Cuda(ordinal))
+    }
+
+    fn open_host() -> Result<Location, Error> {
+        Ok(Location::Host)
+    }
+
+    fn location(device: &Location) -> Location {
+        *device
+    }
+
+    fn allocate_and_free(_: &Location) -> Option<Result<(), Error>> {
+        None
+    }
+
+    fn error(error: Error) -> Error {
+        error
+    }
+}

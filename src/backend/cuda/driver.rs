@@ -1,0 +1,189 @@
+//! The driver's own functions.
+//!
+//! They are looked up on the library's handle. Calling them through cudarc would lead back into
+//! the hook. Handles are integers here, so that they can pass between threads.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+
+use cudarc::driver::sys::{CUdevice_attribute, CUmemAccessDesc, CUmemAllocationProp};
+
+use crate::backend::{Outcome, Status};
+
+macro_rules! driver_functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
+        /// A function that this driver is too old to have gives [`Status::NOT_SUPPORTED`].
+        #[allow(non_snake_case)]
+        pub(crate) struct Driver {
+            $($name: Option<unsafe extern "C" fn($($type),*) -> u32>,)*
+        }
+
+        #[allow(non_snake_case, clippy::too_many_arguments)]
+        impl Driver {
+            /// # Safety
+            ///
+            /// `find` must give the CUDA driver's function of that name, which stays loaded.
+            pub(crate) unsafe fn load(find: impl Fn(&CStr) -> Option<usize>) -> Self {
+                Self {
+                    $($name: find($crate::__c_name!($name)).map(|address| {
+                        type Function = unsafe extern "C" fn($($type),*) -> u32;
+                        // SAFETY: the signature is that of the driver's header.
+                        unsafe { std::mem::transmute::<usize, Function>(address) }
+                    }),)*
+                }
+            }
+
+            $(
+                #[inline]
+                pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Outcome {
+                    let function = self.$name.ok_or(Status::NOT_SUPPORTED)?;
+                    // SAFETY: the caller keeps the function's contract.
+                    Status::check(unsafe { function($($argument),*) })
+                }
+            )*
+        }
+    };
+}
+
+/// An identifier as a `&'static CStr`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __c_name {
+    ($name:ident) => {
+        const {
+            let bytes = concat!(stringify!($name), "\0").as_bytes();
+            match ::std::ffi::CStr::from_bytes_with_nul(bytes) {
+                Ok(name) => name,
+                Err(_) => unreachable!(),
+            }
+        }
+    };
+}
+
+driver_functions! {
+    fn cuInit(flags: u32);
+    fn cuDeviceGetCount(count: *mut i32);
+    fn cuDeviceGetAttribute(value: *mut i32, attribute: CUdevice_attribute, device: i32);
+    fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
+
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32);
+    fn cuDevicePrimaryCtxRelease_v2(device: i32);
+    fn cuDevicePrimaryCtxReset_v2(device: i32);
+    fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32);
+    fn cuCtxGetCurrent(context: *mut usize);
+    fn cuCtxGetDevice(device: *mut i32);
+    fn cuCtxPushCurrent_v2(context: usize);
+    fn cuCtxPopCurrent_v2(context: *mut usize);
+    fn cuCtxDestroy_v2(context: usize);
+    fn cuCtxSynchronize();
+    fn cuCtxRecordEvent(context: usize, event: usize);
+
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+    fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
+    fn cuMemFree_v2(address: u64);
+    fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize);
+    fn cuMemFreeAsync(address: u64, stream: usize);
+    fn cuMemcpyDtoHAsync_v2(host: *mut c_void, address: u64, bytes: usize, stream: usize);
+
+    fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);
+    fn cuDeviceSetMemPool(device: i32, pool: usize);
+    fn cuMemPoolTrimTo(pool: usize, keep: usize);
+    fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut c_void);
+    fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut c_void);
+    fn cuMemPoolDestroy(pool: usize);
+
+    fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const CUmemAllocationProp, option: u32);
+    fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, hint: u64, flags: u64);
+    fn cuMemCreate(handle: *mut u64, size: usize, kind: *const CUmemAllocationProp, flags: u64);
+    fn cuMemRelease(handle: u64);
+    fn cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64);
+    fn cuMemSetAccess(address: u64, size: usize, access: *const CUmemAccessDesc, count: usize);
+    fn cuMemUnmap(address: u64, size: usize);
+
+    fn cuStreamCreate(stream: *mut usize, flags: u32);
+    fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32);
+    fn cuStreamDestroy_v2(stream: usize);
+    fn cuStreamGetCtx(stream: usize, context: *mut usize);
+    fn cuStreamSynchronize(stream: usize);
+    fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32);
+
+    fn cuEventCreate(event: *mut usize, flags: u32);
+    fn cuEventDestroy_v2(event: usize);
+    fn cuEventRecord(event: usize, stream: usize);
+    fn cuEventRecordWithFlags(event: usize, stream: usize, flags: u32);
+    fn cuEventQuery(event: usize);
+    fn cuEventSynchronize(event: usize);
+
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
+    fn cuStreamIsCapturing(stream: usize, status: *mut u32);
+    fn cuStreamBeginCapture_v2(stream: usize, mode: u32);
+    fn cuStreamBeginCaptureToGraph(
+        stream: usize, graph: usize, nodes: *const usize, edges: *const c_void, count: usize, mode: u32,
+    );
+    fn cuStreamEndCapture(stream: usize, graph: *mut usize);
+    fn cuStreamGetCaptureInfo_v2(
+        stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: *mut usize, count: *mut usize,
+    );
+    fn cuUserObjectCreate(
+        object: *mut usize, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), count: u32, flags: u32,
+    );
+    fn cuUserObjectRelease(object: usize, count: u32);
+    fn cuGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32);
+    fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
+    fn cuGraphInstantiateWithParams(executable: *mut usize, graph: usize, parameters: *mut c_void);
+}
+
+/// Runs a call that has one output, and returns that.
+#[inline]
+pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
+    let mut value = T::default();
+    call(&raw mut value)?;
+    Ok(value)
+}
+
+/// Questions that are safe to ask with any argument.
+impl Driver {
+    /// Starts the driver if need be.
+    pub(crate) fn device_count(&self) -> Outcome<usize> {
+        // SAFETY: the calls write only to their output.
+        let count = unsafe {
+            self.cuInit(0)
+                .and_then(|()| output(|out| self.cuDeviceGetCount(out)))
+        };
+        count.map(|count| count as usize)
+    }
+
+    /// An attribute that the driver does not know counts as off.
+    pub(crate) fn device_has(&self, device: i32, attribute: CUdevice_attribute) -> Outcome<bool> {
+        // SAFETY: the call writes only to its output.
+        match output(|out| unsafe { self.cuDeviceGetAttribute(out, attribute, device) }) {
+            Err(Status::INVALID_VALUE) => Ok(false),
+            value => Ok(value? != 0),
+        }
+    }
+
+    /// Zero if the thread has none.
+    #[inline]
+    pub(crate) fn current_context(&self) -> Outcome<usize> {
+        // SAFETY: the call writes only to its output.
+        output(|out| unsafe { self.cuCtxGetCurrent(out) })
+    }
+
+    pub(crate) fn current_device(&self) -> Outcome<i32> {
+        // SAFETY: the call writes only to its output.
+        output(|out| unsafe { self.cuCtxGetDevice(out) })
+    }
+
+    pub(crate) fn primary_context_is_active(&self, device: i32) -> Outcome<bool> {
+        let mut flags = 0;
+        // SAFETY: the call writes only to its outputs.
+        output(|out| unsafe { self.cuDevicePrimaryCtxGetState(device, &raw mut flags, out) })
+            .map(|active| active != 0)
+    }
+
+    pub(crate) fn default_pool(&self, device: i32) -> Outcome<usize> {
+        // SAFETY: the call writes only to its output.
+        output(|out| unsafe { self.cuDeviceGetDefaultMemPool(out, device) })
+    }
+}

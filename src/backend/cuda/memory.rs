@@ -1,0 +1,264 @@
+//! Pages and mappings through CUDA's virtual memory calls, or plain allocations without them.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use cudarc::driver::sys::{
+    CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+};
+
+use super::capture::Relaxed;
+use super::context::{Current, undo};
+use super::{Driver, output};
+use crate::Bytes;
+use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
+use crate::heap::MAX_BYTES;
+
+/// The granule of every card seen so far.
+const USUAL_GRANULE: u64 = 2 << 20;
+/// Addresses cost nothing, and spare ones let a moved page stay mapped where it was.
+const ADDRESSES_PER_BYTE: u64 = 8;
+const ADDRESSES_WANTED: u64 = 64 << 30;
+const ADDRESSES_NEEDED: u64 = 256 << 20;
+
+pub(crate) struct CudaBackend {
+    driver: &'static Driver,
+    device: i32,
+    abilities: Abilities,
+    /// The card shares the host's memory.
+    integrated: bool,
+}
+
+impl CudaBackend {
+    /// Reserves the card's addresses, for the life of the process.
+    pub(crate) fn open(driver: &'static Driver, device: i32) -> Outcome<Self> {
+        // SAFETY: the call writes only to its output.
+        let capacity = output(|out| unsafe { driver.cuDeviceTotalMem_v2(out, device) })? as u64;
+        let mut backend = Self {
+            driver,
+            device,
+            abilities: Abilities {
+                capacity,
+                granule: USUAL_GRANULE,
+                addresses: None,
+            },
+            integrated: driver.device_has(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
+        };
+        if backend.integrated {
+            log::info!("GPU {device} shares the host's memory: set `limit` to bound the cache");
+        }
+        let reserved = backend.bind()?.reserve_addresses();
+        match reserved {
+            Ok((granule, addresses)) => {
+                backend.abilities.granule = granule;
+                backend.abilities.addresses = Some(addresses);
+            }
+            Err(status @ (Status::NOT_SUPPORTED | Status::OUT_OF_MEMORY)) => log::warn!(
+                "GPU {device} has no usable virtual memory ({status}): tallow caches plain \
+                 allocations there, and cannot defragment"
+            ),
+            Err(status) => return Err(status),
+        }
+        Ok(backend)
+    }
+
+    fn bind(&self) -> Outcome<Bound<'_>> {
+        let driver = self.driver;
+        let (mut current, mut primary) = (None, None);
+        if driver.current_device() != Ok(self.device) {
+            let context = primary
+                .insert(Primary::retain(driver, self.device)?)
+                .context;
+            // SAFETY: `Bound` releases the context only after it has stopped being current.
+            current = Some(unsafe { Current::new(driver, context) }?);
+        }
+        let mut bound = Bound {
+            backend: self,
+            _relaxed: None,
+            _current: current,
+            _primary: primary,
+        };
+        bound._relaxed = Some(Relaxed::new(driver)?);
+        Ok(bound)
+    }
+
+    fn location(&self) -> CUmemLocation {
+        // SAFETY: it is these two words in every CUDA version, but the second one's name varies.
+        unsafe {
+            std::mem::transmute::<[i32; 2], CUmemLocation>([
+                CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+                self.device,
+            ])
+        }
+    }
+
+    fn page_kind(&self) -> CUmemAllocationProp {
+        CUmemAllocationProp {
+            type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: self.location(),
+            // SAFETY: zero is valid for every field, and means "none" in those that are left.
+            ..unsafe { std::mem::zeroed() }
+        }
+    }
+}
+
+impl Backend for CudaBackend {
+    fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {
+        Ok(Box::new(self.bind()?))
+    }
+}
+
+/// A hold on a device's primary context. tallow keeps none, so that the program can end it.
+struct Primary {
+    driver: &'static Driver,
+    device: i32,
+    context: usize,
+}
+
+impl Primary {
+    fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
+        // SAFETY: the call writes only to its output.
+        let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
+        Ok(Self {
+            driver,
+            device,
+            context,
+        })
+    }
+}
+
+impl Drop for Primary {
+    fn drop(&mut self) {
+        // SAFETY: this undoes our own retain.
+        undo(|| unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) });
+    }
+}
+
+/// A thread with one of the card's contexts current. The guards drop in this order.
+struct Bound<'a> {
+    backend: &'a CudaBackend,
+    _relaxed: Option<Relaxed>,
+    _current: Option<Current>,
+    _primary: Option<Primary>,
+}
+
+impl Bound<'_> {
+    fn driver(&self) -> &'static Driver {
+        self.backend.driver
+    }
+
+    fn can_map(&self) -> bool {
+        self.backend.abilities.addresses.is_some()
+    }
+
+    /// The granule, and as many addresses as the system will give.
+    fn reserve_addresses(&self) -> Outcome<(u64, Range<u64>)> {
+        let (driver, device) = (self.driver(), self.backend.device);
+        let support = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+        if !driver.device_has(device, support)? {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        let kind = self.backend.page_kind();
+        // SAFETY: the call reads `kind` and writes only to its output.
+        let least = output(|out| unsafe { driver.cuMemGetAllocationGranularity(out, &kind, 0) })?;
+        let granule = USUAL_GRANULE.next_multiple_of(least.max(1) as u64);
+
+        let capacity = self.backend.abilities.capacity;
+        let wanted = capacity
+            .saturating_mul(ADDRESSES_PER_BYTE)
+            .clamp(ADDRESSES_WANTED, MAX_BYTES)
+            .next_power_of_two();
+        let mut size = wanted;
+        loop {
+            // SAFETY: the call writes only to its output.
+            let reserve = |out| unsafe {
+                driver.cuMemAddressReserve(out, size as usize, granule as usize, 0, 0)
+            };
+            match output(reserve) {
+                Ok(start) => {
+                    if size < wanted {
+                        log::warn!(
+                            "GPU {device} gives tallow only {} of addresses",
+                            Bytes(size)
+                        );
+                    }
+                    return Ok((granule, start..start + size));
+                }
+                Err(Status::OUT_OF_MEMORY) if size > ADDRESSES_NEEDED => size /= 2,
+                Err(status) => return Err(status),
+            }
+        }
+    }
+}
+
+impl Memory for Bound<'_> {
+    fn free_bytes(&self) -> Outcome<Option<u64>> {
+        // There the driver counts the host's file cache as taken, although it would yield.
+        if self.backend.integrated {
+            return Ok(None);
+        }
+        let mut total = 0;
+        // SAFETY: the call writes only to its outputs.
+        let free = output(|out| unsafe { self.driver().cuMemGetInfo_v2(out, &raw mut total) })?;
+        Ok(Some(free as u64))
+    }
+
+    fn create(&self, size: u64) -> Outcome<Handle> {
+        let kind = self.backend.page_kind();
+        // SAFETY: the calls read `kind` and write only to their output.
+        output(|out| unsafe {
+            if self.can_map() {
+                self.driver().cuMemCreate(out, size as usize, &kind, 0)
+            } else {
+                self.driver().cuMemAlloc_v2(out, size as usize)
+            }
+        })
+        .map(Handle)
+    }
+
+    fn release(&self, Handle(page): Handle, _size: u64) -> Outcome {
+        // SAFETY: the page is ours and, by the trait's contract, unused.
+        unsafe {
+            if self.can_map() {
+                self.driver().cuMemRelease(page)
+            } else {
+                self.driver().cuMemFree_v2(page)
+            }
+        }
+    }
+
+    fn map(&self, Handle(page): Handle, range: Range<u64>) -> Outcome {
+        // SAFETY: the page and the addresses are ours.
+        unsafe {
+            self.driver()
+                .cuMemMap(range.start, length(&range), 0, page, 0)
+        }
+    }
+
+    fn grant(&self, range: Range<u64>) -> Outcome {
+        let access = CUmemAccessDesc {
+            location: self.backend.location(),
+            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the mappings are ours, and the call reads one description.
+        unsafe {
+            self.driver()
+                .cuMemSetAccess(range.start, length(&range), &access, 1)
+        }
+    }
+
+    fn unmap(&self, range: Range<u64>) -> Outcome {
+        // SAFETY: the mapping is ours and, by the trait's contract, unused.
+        unsafe { self.driver().cuMemUnmap(range.start, length(&range)) }
+    }
+}
+
+fn length(range: &Range<u64>) -> usize {
+    (range.end - range.start) as usize
+}

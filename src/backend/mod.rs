@@ -1,0 +1,92 @@
+//! All that a pool needs from a device: pages, mappings and fences.
+
+pub(crate) mod cuda;
+mod status;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use status::Status;
+
+/// The result of a driver call.
+pub(crate) type Outcome<T = ()> = Result<T, Status>;
+
+/// What a device can do. None of it changes.
+#[derive(Clone, Debug)]
+pub(crate) struct Abilities {
+    /// The device's memory, in bytes.
+    pub(crate) capacity: u64,
+    /// The sizes and addresses of pages are multiples of this.
+    pub(crate) granule: u64,
+    /// Where pages can be mapped, each at any number of places at once. Without it pages cannot be
+    /// mapped at all: a page's handle is its address, and no block may span two pages.
+    pub(crate) addresses: Option<Range<u64>>,
+}
+
+/// A page, as its back end knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(pub(crate) u64);
+
+/// The memory of one device.
+pub(crate) trait Backend: Send + Sync {
+    fn abilities(&self) -> &Abilities;
+
+    /// Readies the calling thread for the calls of [`Memory`], until the result is dropped.
+    fn enter(&self) -> Outcome<Box<dyn Memory + '_>>;
+}
+
+/// The costly calls. One that fails has changed nothing.
+pub(crate) trait Memory {
+    /// The bytes that no process has taken, if the device can tell.
+    fn free_bytes(&self) -> Outcome<Option<u64>>;
+
+    fn create(&self, size: u64) -> Outcome<Handle>;
+
+    /// No queued work may use the page. Its memory returns with its last mapping.
+    fn release(&self, page: Handle, size: u64) -> Outcome;
+
+    /// `range` must be unmapped, and as long as the page.
+    fn map(&self, page: Handle, range: Range<u64>) -> Outcome;
+
+    /// Makes new mappings usable. `range` must consist of whole mappings.
+    fn grant(&self, range: Range<u64>) -> Outcome;
+
+    /// `range` must be one mapping that no queued work uses: this does not wait.
+    fn unmap(&self, range: Range<u64>) -> Outcome;
+}
+
+/// How much a fence may disturb the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// It must not order any of the program's work behind any other.
+    Routine,
+    /// It may stall other streams.
+    Pressing,
+}
+
+/// A queue of work. Any thread may call these.
+pub(crate) trait Stream: Send + Sync {
+    /// A fence behind all work queued so far, unless none can be made just now.
+    fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>>;
+
+    /// Orders later work behind `fence`, without blocking. Only for the stream's own users.
+    fn wait_for(&self, fence: &dyn Fence) -> Outcome;
+
+    /// Whether only one thread can fence it exactly; the others' fences cover more work.
+    fn is_private(&self) -> bool;
+
+    /// From now on its handle is invalid, although its work may still be running.
+    fn close(&self);
+}
+
+/// A point in a queue of work.
+pub(crate) trait Fence: Send + Sync {
+    /// Whether the work before it has ended. In doubt, no.
+    fn has_passed(&self) -> bool;
+
+    /// Blocks until it has passed.
+    fn wait(&self) -> Outcome;
+
+    /// What a stream of the same back end can wait for, if anything.
+    fn event(&self) -> Option<usize>;
+}

@@ -1,0 +1,70 @@
+//! The driver's error codes.
+
+use std::fmt;
+use std::num::NonZeroU32;
+
+use cudarc::driver::sys::CUresult;
+
+/// An error code of the CUDA driver.
+///
+/// A plain number, since a driver may know codes that are newer than this crate.
+#[derive(Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub struct Status(NonZeroU32);
+
+macro_rules! known_codes {
+    ($($name:ident = $code:ident),* $(,)?) => {
+        impl Status {
+            $(pub(crate) const $name: Self =
+                Self(NonZeroU32::new(CUresult::$code as u32).unwrap());)*
+
+            fn name(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$name => Some(stringify!($code)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+known_codes! {
+    INVALID_VALUE = CUDA_ERROR_INVALID_VALUE,
+    OUT_OF_MEMORY = CUDA_ERROR_OUT_OF_MEMORY,
+    NOT_INITIALIZED = CUDA_ERROR_NOT_INITIALIZED,
+    DEINITIALIZED = CUDA_ERROR_DEINITIALIZED,
+    NO_DEVICE = CUDA_ERROR_NO_DEVICE,
+    INVALID_DEVICE = CUDA_ERROR_INVALID_DEVICE,
+    INVALID_CONTEXT = CUDA_ERROR_INVALID_CONTEXT,
+    NOT_READY = CUDA_ERROR_NOT_READY,
+    ILLEGAL_ADDRESS = CUDA_ERROR_ILLEGAL_ADDRESS,
+    CONTEXT_IS_DESTROYED = CUDA_ERROR_CONTEXT_IS_DESTROYED,
+    NOT_SUPPORTED = CUDA_ERROR_NOT_SUPPORTED,
+    UNKNOWN = CUDA_ERROR_UNKNOWN,
+}
+
+impl Status {
+    /// The value of the driver's `CUresult`.
+    pub fn code(self) -> u32 {
+        self.0.get()
+    }
+
+    #[inline]
+    pub(crate) fn check(code: u32) -> Result<(), Self> {
+        NonZeroU32::new(code).map_or(Ok(()), |code| Err(Self(code)))
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            Some(name) => f.write_str(name),
+            None => write!(f, "CUDA error {}", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,214 @@
+//! Settings, from a builder or from `TALLOW_CONF`.
+
+use std::str::FromStr;
+
+use crate::Size;
+use crate::pool::Policy;
+
+const VARIABLE: &str = "TALLOW_CONF";
+
+/// tallow's settings.
+///
+/// `TALLOW_CONF=key:value,key:value` has a key for each method, and wins over it.
+///
+/// ```no_run
+/// use tallow::{Config, Size};
+///
+/// Config::default().limit(Size::percent(50.0)).install()?;
+/// # Ok::<(), tallow::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[must_use = "settings take effect through `install`"]
+pub struct Config {
+    pub(crate) enabled: bool,
+    pub(crate) policy: Policy,
+    pub(crate) recycle_events: bool,
+    pub(crate) captures: Captures,
+}
+
+/// How tallow learns that a stream is being captured into a CUDA graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Captures {
+    /// From the calls that begin and end a capture. It sees those made through cudarc.
+    #[default]
+    Hooked,
+    /// By asking the driver at each allocation and free: for captures begun through the CUDA
+    /// runtime, or by another library.
+    Ask,
+}
+
+/// A setting that was not understood.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{VARIABLE}: {0}")]
+pub struct ConfigError(String);
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            policy: Policy {
+                slack: Size::percent(2.0),
+                headroom: None,
+                limit: None,
+            },
+            recycle_events: true,
+            captures: Captures::default(),
+        }
+    }
+}
+
+impl Config {
+    /// With `false` the driver allocates, so that a program can be compared with itself.
+    pub fn enabled(mut self, enabled: bool) -> Self {
+        self.enabled = enabled;
+        self
+    }
+
+    /// How far a pool may grow beyond its most allocated bytes before it moves idle pages instead:
+    /// more costs memory and saves driver calls. A percentage is of those bytes.
+    pub fn slack(mut self, slack: impl Into<Size>) -> Self {
+        self.policy.slack = slack.into();
+        self
+    }
+
+    /// The most memory that the process may have on each GPU. A percentage is of the card.
+    pub fn limit(mut self, limit: impl Into<Size>) -> Self {
+        self.policy.limit = Some(limit.into());
+        self
+    }
+
+    /// How much of each card idle pages must leave free for cuBLAS, NCCL and others that allocate
+    /// behind tallow's back. Live blocks may still take it. A percentage is of the card.
+    pub fn headroom(mut self, headroom: impl Into<Size>) -> Self {
+        self.policy.headroom = Some(headroom.into());
+        self
+    }
+
+    /// Whether events that were destroyed without ever being recorded are handed out again.
+    pub fn recycle_events(mut self, recycle: bool) -> Self {
+        self.recycle_events = recycle;
+        self
+    }
+
+    /// How tallow learns of graph captures.
+    pub fn captures(mut self, captures: Captures) -> Self {
+        self.captures = captures;
+        self
+    }
+
+    /// Every key of `TALLOW_CONF`.
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        KEYS.iter().map(|&(key, _)| key)
+    }
+
+    /// These settings, overridden by `TALLOW_CONF`.
+    pub(crate) fn with_environment(self) -> Result<Self, ConfigError> {
+        match std::env::var_os(VARIABLE).map(std::ffi::OsString::into_string) {
+            None => Ok(self),
+            Some(Ok(text)) => self.with_text(&text),
+            Some(Err(text)) => Err(ConfigError(format!("{text:?} is not UTF-8"))),
+        }
+    }
+
+    fn with_text(self, text: &str) -> Result<Self, ConfigError> {
+        let mut settings = text
+            .split(',')
+            .map(str::trim)
+            .filter(|setting| !setting.is_empty());
+        settings.try_fold(self, |config, setting| {
+            let keys = || Self::keys().collect::<Vec<_>>().join(", ");
+            let (key, value) = setting.split_once(':').ok_or_else(|| {
+                ConfigError(format!(
+                    "{setting:?} is not of the form key:value; the keys are {}",
+                    keys()
+                ))
+            })?;
+            let (key, value) = (key.trim(), value.trim());
+            let (_, set) = KEYS
+                .iter()
+                .find(|(known, _)| *known == key)
+                .ok_or_else(|| {
+                    ConfigError(format!("unknown key {key:?}; the keys are {}", keys()))
+                })?;
+            set(config, value).map_err(|why| ConfigError(format!("bad value for {key}: {why}")))
+        })
+    }
+}
+
+/// Reads the syntax of `TALLOW_CONF`.
+impl FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::default().with_text(text)
+    }
+}
+
+type Setter = fn(Config, &str) -> Result<Config, String>;
+
+const KEYS: &[(&str, Setter)] = &[
+    ("enabled", |config, text| Ok(config.enabled(switch(text)?))),
+    ("slack", |config, text| Ok(config.slack(size(text)?))),
+    ("limit", |config, text| Ok(config.limit(size(text)?))),
+    ("headroom", |config, text| Ok(config.headroom(size(text)?))),
+    ("recycle_events", |config, text| {
+        Ok(config.recycle_events(switch(text)?))
+    }),
+    ("captures", |config, text| {
+        Ok(config.captures(choice(
+            text,
+            &[("hooked", Captures::Hooked), ("ask", Captures::Ask)],
+        )?))
+    }),
+];
+
+fn switch(text: &str) -> Result<bool, String> {
+    choice(text, &[("true", true), ("false", false)])
+}
+
+fn size(text: &str) -> Result<Size, String> {
+    text.parse()
+        .map_err(|error: crate::SizeError| error.to_string())
+}
+
+fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text));
+    chosen.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("{text:?} is not one of {}", names.join(", "))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        text.parse::<Config>().unwrap_err().to_string()
+    }
+
+    #[test]
+    fn text_and_builder_agree() {
+        let built = Config::default()
+            .enabled(false)
+            .limit(3 << 30)
+            .slack(Size::percent(5.0));
+        assert_eq!(" enabled : False, limit:3 GiB,slack:5%,".parse(), Ok(built));
+        assert_eq!("".parse(), Ok(Config::default()));
+    }
+
+    #[test]
+    fn a_refusal_names_the_culprit_and_what_would_do() {
+        let unknown = refusal("limit:1GB,slak:3%");
+        assert!(unknown.contains("\"slak\"") && Config::keys().all(|key| unknown.contains(key)));
+        assert!(
+            refusal("enabled=false").contains("\"enabled=false\" is not of the form key:value")
+        );
+        assert!(refusal("enabled:maybe").ends_with("enabled: \"maybe\" is not one of true, false"));
+        let size = refusal("limit:lots");
+        assert!(size.contains("limit") && size.contains("lots"), "{size}");
+    }
+}

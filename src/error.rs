@@ -1,0 +1,74 @@
+//! The errors that the crate's functions return.
+
+use crate::hook::shim;
+use crate::{ConfigError, Status};
+
+/// Why tallow could not do what was asked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting was not understood.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The driver could not be opened. Holds the loader's message.
+    #[error("{}", shim::Error::NoDriver(.0.clone()))]
+    NoDriver(String),
+    /// The program opened the driver before tallow could get in front of it.
+    #[error("{}", shim::Error::TooLate)]
+    TooLate,
+    /// tallow cannot serve a GPU on this system. The program can carry on without it.
+    #[error("{}", shim::Error::Unsupported)]
+    Unsupported,
+    /// The system would not let tallow in front of the driver. Holds its message.
+    #[error("{}", shim::Error::Refused(.0.clone()))]
+    Refused(String),
+    /// tallow is installed already, with other settings.
+    #[error("tallow is installed already, with other settings: install it before making a device")]
+    AlreadyInstalled,
+    /// There is no GPU with this ordinal.
+    #[error("there is no GPU {ordinal}: the driver sees {count}")]
+    NoDevice {
+        /// The ordinal asked for.
+        ordinal: usize,
+        /// How many GPUs there are.
+        count: usize,
+    },
+    /// The framework's calls do not come to tallow.
+    #[error(
+        "the framework's {missed} did not come to tallow: put `tallow::link!();` at the root of \
+         the program, and call `tallow::install()` before any use of CUDA"
+    )]
+    #[non_exhaustive]
+    NotHooked {
+        /// Which calls: `allocations`, `frees`, both, or the creation of its stream.
+        missed: &'static str,
+    },
+    /// A pool was used with a device that is not its own.
+    #[error("pool {pool:?} belongs to {owner}, not to {device}")]
+    #[non_exhaustive]
+    ForeignPool {
+        /// The pool's name.
+        pool: String,
+        /// The pool's device.
+        owner: crate::Location,
+        /// The device that it was used with.
+        device: crate::Location,
+    },
+    /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
+    #[error("tallow does not manage the memory of {0}")]
+    NotManaged(crate::Location),
+    /// The driver refused a call.
+    #[error("the CUDA driver failed: {0}")]
+    Driver(#[from] Status),
+}
+
+impl From<shim::Error> for Error {
+    fn from(error: shim::Error) -> Self {
+        match error {
+            shim::Error::NoDriver(message) => Self::NoDriver(message),
+            shim::Error::TooLate => Self::TooLate,
+            shim::Error::Unsupported => Self::Unsupported,
+            shim::Error::Refused(message) => Self::Refused(message),
+        }
+    }
+}

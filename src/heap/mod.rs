@@ -1,0 +1,290 @@
+//! Cuts ranges of addresses into blocks, and merges them again.
+//!
+//! The heap knows no driver, page or stream, and never touches the memory that it manages.
+//!
+//! ```text
+//!  by address   [ gap ][ live ][ free ][ live ][ held ][  gap  ][ free ][ gap ]
+//!                         |       |       |                        |
+//!  LiveIndex  (hash) -----+-------|-------+                        |
+//!  FreeIndex  (size buckets) -----+--------------------------------+
+//! ```
+
+mod bucket;
+mod extent;
+mod free_index;
+mod live_index;
+mod node;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use free_index::FreeIndex;
+use live_index::LiveIndex;
+use node::{Node, NodeId, Nodes, State};
+
+/// Every block starts and ends on a multiple of this, which bounds the waste of one block.
+pub(crate) const ALIGNMENT: u64 = 512;
+/// The most bytes that a heap, and so one block, may have: 16 TiB.
+pub(crate) const MAX_BYTES: u64 = 1 << 44;
+/// The largest request that the small arena serves.
+pub(crate) const MAX_SMALL: u64 = 1 << 20;
+
+/// Small blocks live apart, so that one of them never splits the room that a large one needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arena {
+    Small,
+    Large,
+}
+
+impl Arena {
+    pub(crate) const ALL: [Self; 2] = [Self::Small, Self::Large];
+}
+
+/// What a caller asks for: between 1 and [`MAX_BYTES`] bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    bytes: u64,
+    label: u32,
+}
+
+impl Request {
+    /// `label` stays with the block; the heap gives it no meaning.
+    #[inline]
+    pub(crate) fn new(bytes: u64, label: u32) -> Option<Self> {
+        (1..=MAX_BYTES)
+            .contains(&bytes)
+            .then_some(Self { bytes, label })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(self) -> u64 {
+        self.bytes
+    }
+
+    /// The size of the block that it gets.
+    #[inline]
+    pub(crate) fn size(self) -> u64 {
+        (self.bytes + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+    }
+
+    #[inline]
+    pub(crate) fn arena(self) -> Arena {
+        if self.bytes <= MAX_SMALL {
+            Arena::Small
+        } else {
+            Arena::Large
+        }
+    }
+}
+
+/// A block that is, or just was, in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    pub(crate) address: u64,
+    pub(crate) size: u64,
+    pub(crate) requested: u64,
+    pub(crate) label: u32,
+}
+
+/// A block that can be handed out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct FreeBlock {
+    pub(crate) range: Range<u64>,
+    pub(crate) arena: Arena,
+    /// The latest epoch in which any of its bytes were freed.
+    pub(crate) epoch: u64,
+}
+
+/// The only way to free a block that no longer answers to its address; it cannot be freed twice.
+#[derive(Debug)]
+#[must_use = "the block stays out of use until it is released"]
+pub(crate) struct Held(NodeId);
+
+pub(crate) struct Heap {
+    /// Tile the whole address space. No two free neighbours share an arena.
+    nodes: Nodes,
+    free: FreeIndex,
+    live: LiveIndex,
+    /// The gap nodes, by their first address.
+    gaps: BTreeMap<u64, NodeId>,
+    bytes: u64,
+}
+
+impl Heap {
+    /// A heap with nothing to hand out.
+    pub(crate) fn new() -> Self {
+        let mut nodes = Nodes::new();
+        let everything = Node::new(State::Gap, Arena::Large, 0..u64::MAX);
+        let gap = nodes.insert_below(NodeId::END, everything);
+        Self {
+            nodes,
+            free: FreeIndex::new(),
+            live: LiveIndex::new(),
+            gaps: BTreeMap::from([(0, gap)]),
+            bytes: 0,
+        }
+    }
+
+    /// The bytes that it manages, in use or not.
+    #[inline]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Constant time. It may overlook a free block that is within 1/32 of the request.
+    #[inline]
+    pub(crate) fn allocate(&mut self, request: Request) -> Option<Block> {
+        let id = self
+            .free
+            .find(&self.nodes, request.arena(), request.size())?;
+        Some(self.hand_out(id, request))
+    }
+
+    /// Overlooks no free block of `arena` whose epoch is at most `epoch`. Linear at worst.
+    pub(crate) fn allocate_thoroughly(
+        &mut self,
+        request: Request,
+        arena: Arena,
+        epoch: u64,
+    ) -> Option<Block> {
+        let (id, _) = self
+            .free
+            .blocks_from(&self.nodes, arena, request.size())
+            .find(|(_, node)| node.size >= request.size() && node.stamp <= epoch)?;
+        Some(self.hand_out(id, request))
+    }
+
+    /// Begins to free the live block that starts at `address`, if there is one. Constant time.
+    #[inline]
+    pub(crate) fn hold(&mut self, address: u64) -> Option<Held> {
+        let id = self.live.remove(&mut self.nodes, address)?;
+        self.nodes[id].state = State::Held;
+        Some(Held(id))
+    }
+
+    #[inline]
+    pub(crate) fn block(&self, held: &Held) -> Block {
+        Block::from(&self.nodes[held.0])
+    }
+
+    /// Makes a held block free as of `epoch`, and merges it with its neighbours. Constant time.
+    #[inline]
+    pub(crate) fn release(&mut self, Held(id): Held, epoch: u64) {
+        let Node {
+            below,
+            above,
+            arena,
+            ..
+        } = self.nodes[id];
+        self.nodes[id].stamp = epoch;
+        // A free neighbour absorbs the block, since it often stays in its bucket.
+        let survivor = if self.nodes[above].is_free_in(arena) {
+            self.absorb(above, id);
+            if self.nodes[below].is_free_in(arena) {
+                self.free.remove(&mut self.nodes, below);
+                self.absorb(above, below);
+            }
+            above
+        } else if self.nodes[below].is_free_in(arena) {
+            self.absorb(below, id);
+            below
+        } else {
+            self.nodes[id].state = State::Free;
+            self.free.insert(&mut self.nodes, id);
+            return;
+        };
+        self.free.resized(&mut self.nodes, survivor);
+    }
+
+    /// The live blocks, in address order.
+    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = Block> {
+        self.nodes
+            .in_address_order()
+            .filter(|(_, node)| node.state == State::Live)
+            .map(|(_, node)| Block::from(node))
+    }
+
+    /// The free blocks of at least `size` bytes.
+    pub(crate) fn free_blocks(&self, size: u64) -> impl Iterator<Item = FreeBlock> {
+        self.free_nodes(size).map(|(_, node)| FreeBlock::from(node))
+    }
+
+    /// Sets the epoch of every free block to 0.
+    pub(crate) fn clear_epochs(&mut self) {
+        let ids: Vec<_> = self.free_nodes(0).map(|(id, _)| id).collect();
+        for id in ids {
+            self.nodes[id].stamp = 0;
+        }
+    }
+
+    fn free_nodes(&self, size: u64) -> impl Iterator<Item = (NodeId, &Node)> {
+        Arena::ALL
+            .into_iter()
+            .flat_map(move |arena| self.free.blocks_from(&self.nodes, arena, size))
+            .filter(move |(_, node)| node.size >= size)
+    }
+
+    /// Makes the start of the free block `id` live.
+    #[inline(always)]
+    fn hand_out(&mut self, id: NodeId, request: Request) -> Block {
+        let size = request.size();
+        let source = &mut self.nodes[id];
+        let (address, arena) = (source.address, source.arena);
+        let live = if source.size == size {
+            source.state = State::Live;
+            self.free.remove(&mut self.nodes, id);
+            id
+        } else {
+            source.address += size;
+            source.size -= size;
+            self.free.resized(&mut self.nodes, id);
+            let front = Node::new(State::Live, arena, address..address + size);
+            self.nodes.insert_below(id, front)
+        };
+        let node = &mut self.nodes[live];
+        node.stamp = request.bytes;
+        node.label = request.label;
+        self.live.insert(&mut self.nodes, live);
+        Block {
+            address,
+            size,
+            requested: request.bytes,
+            label: request.label,
+        }
+    }
+
+    /// Extends `survivor` over its neighbour `victim`, which must be in no index.
+    #[inline(always)]
+    fn absorb(&mut self, survivor: NodeId, victim: NodeId) {
+        let gone = self.nodes[victim];
+        self.nodes.remove(victim);
+        let node = &mut self.nodes[survivor];
+        node.address = node.address.min(gone.address);
+        node.size += gone.size;
+        node.stamp = node.stamp.max(gone.stamp);
+    }
+}
+
+impl From<&Node> for Block {
+    #[inline]
+    fn from(node: &Node) -> Self {
+        Self {
+            address: node.address,
+            size: node.size,
+            requested: node.stamp,
+            label: node.label,
+        }
+    }
+}
+
+impl From<&Node> for FreeBlock {
+    fn from(node: &Node) -> Self {
+        Self {
+            range: node.range(),
+            arena: node.arena,
+            epoch: node.stamp,
+        }
+    }
+}

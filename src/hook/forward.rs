@@ -1,0 +1,153 @@
+//! Allocations that the driver serves. They count against the limit, and the cache yields to them.
+//!
+//! Plain allocations are always among them: they promise peer access, IPC and a free that waits.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::runtime::{self, Runtime};
+use super::streams;
+use crate::backend::cuda::capture;
+use crate::backend::{Outcome, Status};
+use crate::pool::{Card, Patience};
+use crate::sync::Mutex;
+
+/// The card and size of each, by address.
+static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, u64)>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+static FREES: AtomicU64 = AtomicU64::new(0);
+
+/// The allocations and frees that reached the hook but no card.
+pub(super) fn counts() -> (u64, u64) {
+    (ALLOCATIONS.load(Relaxed), FREES.load(Relaxed))
+}
+
+pub(super) fn count_allocation() {
+    ALLOCATIONS.fetch_add(1, Relaxed);
+}
+
+/// # Safety
+///
+/// As for `cuMemAlloc`.
+pub(super) unsafe fn allocate_plainly(address: *mut u64, bytes: usize) -> Outcome {
+    let driver = runtime::driver()?;
+    // SAFETY: the caller's own call.
+    let call = || unsafe { driver.cuMemAlloc_v2(address, bytes) };
+    match runtime::active() {
+        // SAFETY: the call writes the address.
+        Some(runtime) => unsafe { allocate(runtime, address, bytes, None, call) },
+        None => call(),
+    }
+}
+
+/// # Safety
+///
+/// `call` must write to `address` when it succeeds, and `stream` must be valid.
+pub(super) unsafe fn allocate(
+    runtime: &'static Runtime,
+    address: *mut u64,
+    bytes: usize,
+    stream: Option<usize>,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
+    count_allocation();
+    let (driver, bytes) = (runtime.driver, bytes as u64);
+    let device = match stream.and_then(|stream| streams::find(driver, stream).ok()?) {
+        Some(stream) => Ok(stream.context.device()),
+        None => driver.current_device(),
+    };
+    // A graph's memory is not taken now, and its free may never come through here.
+    // SAFETY: the caller vouches for the stream.
+    let is_captured = stream.is_some_and(|stream| unsafe { capture::is_capturing(driver, stream) });
+    let gpu = device.and_then(|device| runtime.gpu(device));
+    let Some(card) = gpu
+        .ok()
+        .map(|gpu| &gpu.card)
+        .filter(|_| bytes > 0 && !is_captured)
+    else {
+        return call();
+    };
+    if bytes > card.abilities().capacity {
+        return call();
+    }
+    if !card.admit_outside(bytes) {
+        return Err(Status::OUT_OF_MEMORY);
+    }
+
+    // The bytes just admitted count as taken, so only the card's side of the question is asked.
+    let could_fit = || {
+        card.memory_info()
+            .is_ok_and(|info| bytes <= info.free + info.cached.current)
+    };
+    let outcome = match call() {
+        Err(Status::OUT_OF_MEMORY)
+            if could_fit() && card.make_way(bytes, Patience::Full) == Ok(true) =>
+        {
+            call()
+        }
+        outcome => outcome,
+    };
+    let dismissed = match outcome {
+        // SAFETY: the call has written it. An earlier block there was freed behind tallow's back.
+        Ok(()) => BLOCKS.lock().insert(unsafe { *address }, (card, bytes)),
+        Err(_) => Some((card, bytes)),
+    };
+    if let Some((card, bytes)) = dismissed {
+        card.dismiss_outside(bytes);
+    }
+    outcome
+}
+
+/// Makes `call`, which frees `address`.
+pub(super) fn free(address: u64, call: impl FnOnce() -> Outcome) -> Outcome {
+    if runtime::active().is_none() {
+        return call();
+    }
+    FREES.fetch_add(1, Relaxed);
+    if address == 0 {
+        return Ok(());
+    }
+    // Removed first: the driver may give the address to another thread at once.
+    let block = BLOCKS.lock().remove(&address);
+    let outcome = call();
+    match (block, outcome) {
+        (Some((card, bytes)), Ok(())) => card.dismiss_outside(bytes),
+        (Some(block), Err(_)) => drop(BLOCKS.lock().insert(address, block)),
+        (None, _) => {}
+    }
+    outcome
+}
+
+/// Forgets the blocks on `card` that have died with their context.
+pub(super) fn forget(card: &Card) {
+    let mut blocks = BLOCKS.lock();
+    for (_, (_, bytes)) in blocks.extract_if(.., |_, (owner, _)| std::ptr::eq(*owner, card)) {
+        card.dismiss_outside(bytes);
+    }
+}
+
+/// Answers with what the program can really get: idle pages count as free, and the limit binds.
+///
+/// # Safety
+///
+/// As for `cuMemGetInfo`.
+pub(super) unsafe fn memory_info(free: *mut usize, total: *mut usize) -> Outcome {
+    let driver = runtime::driver()?;
+    // SAFETY: the caller's own call.
+    unsafe { driver.cuMemGetInfo_v2(free, total) }?;
+    let Some(runtime) = runtime::active() else {
+        return Ok(());
+    };
+    let card = &runtime.gpu(driver.current_device()?)?.card;
+    // SAFETY: the driver has just written to those that are not null.
+    let (free, total) = unsafe { (free.as_mut(), total.as_mut()) };
+    if let Some(free) = free {
+        *free = card.available(*free as u64) as usize;
+    }
+    if let Some(total) = total {
+        *total = card.limit().min(*total as u64) as usize;
+    }
+    Ok(())
+}

@@ -1,0 +1,204 @@
+//! Each thread's memory of which lane serves which stream, so that a hit shares nothing.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::runtime::Runtime;
+use super::{driver_pools, streams};
+use crate::backend::cuda::{Driver, PER_THREAD_STREAM, capture};
+use crate::pool::{Account, Card, Lane};
+
+/// Routes that were made under another value are void.
+static GENERATION: AtomicU64 = AtomicU64::new(1);
+
+thread_local! {
+    static ROUTES: RefCell<Routes> = const {
+        RefCell::new(Routes {
+            generation: 0,
+            driver: None,
+            routes: Vec::new(),
+            scopes: BTreeMap::new(),
+        })
+    };
+    static LABEL: Cell<u32> = const { Cell::new(0) };
+}
+
+struct Routes {
+    generation: u64,
+    driver: Option<&'static Driver>,
+    /// Those that are in scope come first.
+    routes: Vec<Route>,
+    /// The pool that the thread has chosen for each device.
+    scopes: BTreeMap<usize, Arc<Account>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Route {
+    key: Key,
+    pub(super) card: &'static Card,
+    pub(super) lane: Arc<Lane>,
+    /// The id of the thread's chosen pool when it was made.
+    scope: Option<u64>,
+    /// It serves new blocks. The others only take theirs back.
+    is_in_scope: bool,
+    /// The stream must be asked whether it is capturing.
+    pub(super) may_be_capturing: bool,
+}
+
+/// A stream handle, and the context if the handle means nothing without one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    stream: usize,
+    context: usize,
+}
+
+impl Key {
+    #[inline]
+    fn new(driver: &Driver, stream: usize) -> Option<Self> {
+        let context = if stream <= PER_THREAD_STREAM {
+            driver.current_context().ok()?
+        } else {
+            0
+        };
+        Some(Self { stream, context })
+    }
+}
+
+/// Voids every thread's routes. To be called after anything that they depend on has changed.
+pub(crate) fn invalidate() {
+    GENERATION.fetch_add(1, Ordering::AcqRel);
+}
+
+/// Runs `hit` on the thread's known route for new blocks on `stream`.
+#[inline(always)]
+pub(super) fn to_allocate<T>(stream: usize, hit: impl FnOnce(&Route) -> Option<T>) -> Option<T> {
+    with_known(stream, |routes, key| {
+        let route = routes.iter().find(|route| route.key == key)?;
+        (route.is_in_scope & !route.may_be_capturing).then(|| hit(route))?
+    })
+}
+
+/// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
+#[inline(always)]
+pub(super) fn to_free(stream: usize, hit: impl Fn(&Route) -> bool) -> bool {
+    let freed = with_known(stream, |routes, key| {
+        routes
+            .iter()
+            .find(|route| route.key == key && !route.may_be_capturing && hit(route))?;
+        Some(())
+    });
+    freed.is_some()
+}
+
+#[inline(always)]
+fn with_known<T>(stream: usize, call: impl FnOnce(&[Route], Key) -> Option<T>) -> Option<T> {
+    let result = ROUTES.try_with(
+        #[inline(always)]
+        |known| {
+            let known = known.try_borrow().ok()?;
+            if known.generation != GENERATION.load(Ordering::Acquire) {
+                return None;
+            }
+            call(&known.routes, Key::new(known.driver?, stream)?)
+        },
+    );
+    result.ok()?
+}
+
+/// The route for new blocks on `stream`, unless the driver is to serve it.
+pub(super) fn find(runtime: &'static Runtime, stream: usize) -> Option<Route> {
+    let known = with_known(stream, |routes, key| {
+        routes
+            .iter()
+            .find(|route| route.key == key && route.is_in_scope)
+            .cloned()
+    });
+    known.or_else(|| make(runtime, stream))
+}
+
+fn make(runtime: &'static Runtime, stream: usize) -> Option<Route> {
+    // Read first: whatever changes from here on voids the route.
+    let generation = GENERATION.load(Ordering::Acquire);
+    let key = Key::new(runtime.driver, stream)?;
+    let known = streams::find(runtime.driver, stream).ok()??;
+    let device = known.context.device();
+    if driver_pools::has_own_pool(device) {
+        return None;
+    }
+    let gpu = runtime.gpu(device).ok()?;
+    let chosen = scope(gpu.card.ordinal());
+    let scope = chosen.as_ref().map(|pool| pool.id());
+    let pool = chosen.or_else(|| gpu.current_pool());
+    let pool = pool.as_ref().unwrap_or(gpu.card.default_pool());
+    let route = Route {
+        key,
+        card: &gpu.card,
+        lane: gpu.card.lane(pool, &known.timeline),
+        scope,
+        is_in_scope: true,
+        may_be_capturing: capture::while_none_begins_or_ends(|any| any),
+    };
+    update(|known| {
+        if std::mem::replace(&mut known.generation, generation) != generation {
+            known.routes.clear();
+        }
+        known.driver = Some(runtime.driver);
+        known.routes.insert(0, route.clone());
+    });
+    Some(route)
+}
+
+/// The pool that this thread has chosen for `device`.
+pub(crate) fn scope(device: usize) -> Option<Arc<Account>> {
+    ROUTES
+        .try_with(|known| known.try_borrow().ok()?.scopes.get(&device).cloned())
+        .ok()?
+}
+
+/// Chooses this thread's pool for `device`, and returns the earlier choice.
+pub(crate) fn swap_scope(device: usize, pool: Option<Arc<Account>>) -> Option<Arc<Account>> {
+    update(|known| {
+        let scope = pool.as_ref().map(|pool| pool.id());
+        for route in known
+            .routes
+            .iter_mut()
+            .filter(|route| route.card.ordinal() == device)
+        {
+            route.is_in_scope = route.scope == scope;
+        }
+        known
+            .routes
+            .sort_unstable_by_key(|route| !route.is_in_scope);
+        match pool {
+            Some(pool) => known.scopes.insert(device, pool),
+            None => known.scopes.remove(&device),
+        }
+    })?
+}
+
+/// What this thread's new blocks are labelled with; 0 for nothing.
+#[inline]
+pub(crate) fn label() -> u32 {
+    LABEL.get()
+}
+
+pub(crate) fn swap_label(label: u32) -> u32 {
+    LABEL.replace(label)
+}
+
+/// Does nothing while the thread is exiting.
+fn update<T>(change: impl FnOnce(&mut Routes) -> T) -> Option<T> {
+    ROUTES
+        .try_with(|known| Some(change(&mut *known.try_borrow_mut().ok()?)))
+        .ok()?
+}
+
+/// Voids this thread's routes.
+pub(super) fn forget() {
+    update(|known| {
+        known.generation = 0;
+        known.routes.clear();
+    });
+}

@@ -1,0 +1,164 @@
+//! What there is one of in a process: the driver, the settings, and a card for each GPU.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use once_cell::sync::OnceCell;
+
+use super::entries::entry_points;
+use super::{route, shim, simulator};
+use crate::backend::cuda::{CudaBackend, Driver, capture};
+use crate::backend::{Outcome, Status};
+use crate::pool::{Account, Card};
+use crate::sync::RwLock;
+use crate::{Captures, Config, Error};
+
+pub(crate) const MAX_DEVICES: usize = 64;
+
+static RUNTIME: OnceCell<Runtime> = OnceCell::new();
+/// In a forked child the driver is unusable, and any lock may be held by a thread that is gone.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) struct Runtime {
+    pub(crate) driver: &'static Driver,
+    pub(crate) config: Config,
+    gpus: [OnceCell<Gpu>; MAX_DEVICES],
+}
+
+pub(crate) struct Gpu {
+    pub(crate) card: Card,
+    /// Serves the threads that are in no pool's scope, in place of the default pool.
+    current_pool: RwLock<Option<Arc<Account>>>,
+}
+
+/// Which calls an installation reaches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Those that already come to the entry points.
+    AsItIs,
+    /// Also those through a driver that is opened later, at run time.
+    WithShim,
+}
+
+/// Only the first success does anything.
+pub(crate) fn install(
+    config: impl FnOnce() -> Result<Config, Error>,
+    reach: Reach,
+) -> Result<&'static Runtime, Error> {
+    RUNTIME.get_or_try_init(|| {
+        let config = config()?;
+        let driver = open_driver()?;
+        if !config.enabled {
+            log::info!("tallow is disabled: the driver allocates");
+        } else if reach == Reach::WithShim {
+            let outcome = shim::arm(entry_points())?;
+            log::info!("tallow is installed ({outcome:?})");
+        }
+        if config.captures == Captures::Ask {
+            // One that never ends, so that every stream is asked.
+            capture::change(|count| *count += 1);
+        }
+        Ok(Runtime {
+            driver,
+            config,
+            gpus: [const { OnceCell::new() }; MAX_DEVICES],
+        })
+    })
+}
+
+/// The runtime, if tallow is installed and enabled.
+#[inline]
+pub(crate) fn active() -> Option<&'static Runtime> {
+    RUNTIME
+        .get()
+        .filter(|runtime| runtime.config.enabled && !FORKED.load(Relaxed))
+}
+
+/// Each entry point starts here, or with [`active`], before it takes any lock.
+pub(super) fn driver() -> Outcome<&'static Driver> {
+    if FORKED.load(Relaxed) {
+        return Err(Status::NOT_INITIALIZED);
+    }
+    open_driver().map_err(|_| Status::NO_DEVICE)
+}
+
+fn open_driver() -> Result<&'static Driver, shim::Error> {
+    static DRIVER: OnceCell<Driver> = OnceCell::new();
+    DRIVER.get_or_try_init(|| {
+        shim::open_driver()?;
+        // SAFETY: the symbols are the driver's, and it is never unloaded.
+        Ok(unsafe { Driver::load(shim::driver_symbol) })
+    })
+}
+
+/// To be called once the driver is known to have started. A child that is forked before that, as
+/// a server's workers are, can use it.
+pub(super) fn guard_against_fork() {
+    extern "C" fn in_child() {
+        FORKED.store(true, Relaxed);
+        route::invalidate();
+    }
+    static GUARD: std::sync::Once = std::sync::Once::new();
+    GUARD.call_once(|| shim::on_fork(in_child));
+}
+
+impl Runtime {
+    /// Opens the GPU's card when it is first asked for.
+    pub(crate) fn gpu(&self, device: i32) -> Outcome<&Gpu> {
+        if FORKED.load(Relaxed) {
+            return Err(Status::NOT_INITIALIZED);
+        }
+        let slot = self
+            .gpus
+            .get(device as usize)
+            .ok_or(Status::INVALID_DEVICE)?;
+        slot.get_or_try_init(|| {
+            guard_against_fork();
+            let backend = CudaBackend::open(self.driver, device)?;
+            let card = Card::new(device as usize, backend, self.config.policy);
+            simulator::watch(&card);
+            Ok(Gpu {
+                card,
+                current_pool: RwLock::default(),
+            })
+        })
+    }
+
+    pub(crate) fn opened_gpu(&self, device: i32) -> Option<&Gpu> {
+        self.gpus.get(device as usize)?.get()
+    }
+
+    pub(crate) fn opened_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus.iter().filter_map(OnceCell::get)
+    }
+
+    pub(super) fn card_covering(&self, address: u64) -> Option<&Card> {
+        self.opened_gpus()
+            .map(|gpu| &gpu.card)
+            .find(|card| card.covers(address))
+    }
+}
+
+impl Gpu {
+    pub(crate) fn current_pool(&self) -> Option<Arc<Account>> {
+        self.current_pool.read().clone()
+    }
+
+    pub(crate) fn set_current_pool(&self, pool: Option<Arc<Account>>) {
+        *self.current_pool.write() = pool;
+        route::invalidate();
+    }
+}
+
+impl Runtime {
+    /// The allocations and frees that have reached the hook, on any thread.
+    pub(crate) fn calls_seen(&self) -> (u64, u64) {
+        self.opened_gpus()
+            .fold(super::forward::counts(), |(allocations, frees), gpu| {
+                let stats = gpu.card.stats(None);
+                (allocations + stats.allocations, frees + stats.frees)
+            })
+    }
+}

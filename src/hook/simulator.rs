@@ -1,0 +1,50 @@
+//! Tells the simulated driver where blocks begin and end, so that it can judge their reuse.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::shim::driver_symbol;
+use crate::pool::{Account, Card, Event, Observer};
+
+struct RaceDetector {
+    begin: extern "C" fn(address: u64, bytes: u64),
+    end: extern "C" fn(address: u64),
+}
+
+/// Does nothing on a real driver, which lacks these functions.
+pub(super) fn watch(card: &Card) {
+    let symbols = [
+        c"tallow_sim_watches_blocks",
+        c"tallow_sim_block_begin",
+        c"tallow_sim_block_end",
+    ];
+    let [Some(is_watching), Some(begin), Some(end)] = symbols.map(driver_symbol) else {
+        return;
+    };
+    // SAFETY: these are the simulated driver's signatures, and any argument is safe.
+    let (is_watching, detector) = unsafe {
+        use std::mem::transmute;
+        let detector = RaceDetector {
+            begin: transmute::<usize, extern "C" fn(u64, u64)>(begin),
+            end: transmute::<usize, extern "C" fn(u64)>(end),
+        };
+        (
+            transmute::<usize, extern "C" fn() -> i32>(is_watching),
+            detector,
+        )
+    };
+    if is_watching() != 0 {
+        card.add_observer(Arc::new(detector));
+    }
+}
+
+impl Observer for RaceDetector {
+    fn observe(&self, _: &Card, _: &Account, event: &Event) {
+        match event {
+            Event::Allocated { block, .. } => (self.begin)(block.address, block.size),
+            Event::Freed { block, .. } => (self.end)(block.address),
+            _ => {}
+        }
+    }
+}

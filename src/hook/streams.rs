@@ -1,0 +1,202 @@
+//! Which stream a handle means.
+//!
+//! The driver gives a destroyed stream's handle to the next new one, so tallow serves only the
+//! streams whose ends it will see: the default ones, and those whose creation it saw.
+
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{captures, contexts, route, runtime};
+use crate::backend::Outcome;
+use crate::backend::cuda::{
+    Context, CudaStream, Driver, LEGACY_STREAM, PER_THREAD_STREAM, capture, output,
+};
+use crate::pool::Timeline;
+use crate::sync::RwLock;
+
+#[derive(Clone)]
+pub(crate) struct KnownStream {
+    pub(crate) context: Arc<Context>,
+    pub(crate) timeline: Arc<Timeline>,
+}
+
+/// Created streams by handle and 0, and legacy streams by their handle and their context's.
+static SHARED: RwLock<BTreeMap<(usize, usize), KnownStream>> = RwLock::new(BTreeMap::new());
+
+thread_local! {
+    static PRIVATE: RefCell<PrivateStreams> = const { RefCell::new(PrivateStreams(Vec::new())) };
+}
+
+/// A thread's per-thread streams, one for each context.
+struct PrivateStreams(Vec<KnownStream>);
+
+impl Drop for PrivateStreams {
+    /// The last moment at which anybody can name them.
+    fn drop(&mut self) {
+        route::forget();
+        if runtime::driver().is_ok() {
+            // A panic here would abort the process.
+            let close = || self.0.iter().for_each(|stream| stream.timeline.close());
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(close));
+        }
+    }
+}
+
+impl KnownStream {
+    /// # Safety
+    ///
+    /// `handle` must be a stream of `context` until the timeline is closed or the context ends.
+    unsafe fn new(context: Arc<Context>, handle: usize) -> Self {
+        // SAFETY: the caller vouches for the handle.
+        let timeline = Timeline::new(unsafe { CudaStream::new(Arc::clone(&context), handle) });
+        Self { context, timeline }
+    }
+}
+
+/// The stream that `handle`, which is not 0, means to this thread, if tallow can follow it.
+pub(crate) fn find(driver: &'static Driver, handle: usize) -> Outcome<Option<KnownStream>> {
+    if handle > PER_THREAD_STREAM {
+        return Ok(SHARED.read().get(&(handle, 0)).cloned());
+    }
+    Ok(contexts::current(driver)?.and_then(|context| default_stream(context, handle)))
+}
+
+/// Whether tallow serves the stream with this handle.
+pub(crate) fn is_known(handle: usize) -> bool {
+    handle <= PER_THREAD_STREAM || SHARED.read().contains_key(&(handle, 0))
+}
+
+/// `handle` is one of the two default streams. An exiting thread no longer has a private one.
+fn default_stream(context: Arc<Context>, handle: usize) -> Option<KnownStream> {
+    // SAFETY: the default streams live as long as their context, or are closed with their thread.
+    let new = || unsafe { KnownStream::new(Arc::clone(&context), handle) };
+    if handle == LEGACY_STREAM {
+        return Some(
+            SHARED
+                .write()
+                .entry((handle, context.handle()))
+                .or_insert_with(new)
+                .clone(),
+        );
+    }
+    let private = PRIVATE.try_with(|streams| {
+        let streams = &mut streams.borrow_mut().0;
+        streams.retain(|stream| !stream.context.has_ended());
+        let known = streams
+            .iter()
+            .find(|stream| Arc::ptr_eq(&stream.context, &context));
+        known
+            .cloned()
+            .unwrap_or_else(|| streams.push_mut(new()).clone())
+    });
+    private.ok()
+}
+
+/// The streams whose work a free on `handle` must wait for, when the block is on `device`.
+///
+/// By the driver's rules that is one stream. But candle frees on a default stream whichever
+/// context is current, or none, so this thread's default stream on `device` counts too.
+///
+/// # Safety
+///
+/// `handle` must be a valid stream.
+pub(super) unsafe fn users(
+    driver: &'static Driver,
+    handle: usize,
+    device: i32,
+) -> Outcome<Vec<Arc<Timeline>>> {
+    let for_now = |context| {
+        // SAFETY: the handle is valid during this call, and is closed within it.
+        let timeline = unsafe { KnownStream::new(context, handle) }.timeline;
+        timeline.close();
+        timeline
+    };
+    if handle > PER_THREAD_STREAM {
+        if let Some(stream) = find(driver, handle)? {
+            return Ok(vec![stream.timeline]);
+        }
+        // SAFETY: the caller vouches for the handle. Asking a capturing stream would spoil it.
+        let context = match unsafe { capture::is_capturing(driver, handle) } {
+            true => driver.current_context()?,
+            // SAFETY: as above.
+            false => output(|out| unsafe { driver.cuStreamGetCtx(handle, out) })?,
+        };
+        return Ok(contexts::find(driver, context)?
+            .map(for_now)
+            .into_iter()
+            .collect());
+    }
+
+    let mut users: Vec<_> = contexts::current(driver)?.into_iter().collect();
+    if users.iter().all(|context| context.device() != device) {
+        users.extend(contexts::on_device(device));
+    }
+    let timeline = |context: Arc<Context>| match default_stream(Arc::clone(&context), handle) {
+        Some(stream) => stream.timeline,
+        None => for_now(context),
+    };
+    Ok(users.into_iter().map(timeline).collect())
+}
+
+/// Forgets the streams of contexts that have ended.
+pub(super) fn forget_ended() {
+    let ended: Vec<_> = SHARED
+        .write()
+        .extract_if(.., |_, stream| stream.context.has_ended())
+        .collect();
+    for (_, stream) in ended {
+        stream.timeline.close();
+    }
+    captures::forget_ended();
+    route::invalidate();
+}
+
+/// # Safety
+///
+/// `call` must create a stream in the current context and write its handle to `stream`.
+pub(super) unsafe fn create(stream: *mut usize, call: impl FnOnce(&Driver) -> Outcome) -> Outcome {
+    let driver = runtime::driver()?;
+    call(driver)?;
+    // SAFETY: the call has just written it, and `destroy` closes the timeline.
+    let (handle, known) = unsafe {
+        let context = contexts::current(driver).ok().flatten();
+        (
+            *stream,
+            context.map(|context| KnownStream::new(context, *stream)),
+        )
+    };
+    let mut streams = SHARED.write();
+    let stale = match known {
+        Some(known) => streams.insert((handle, 0), known),
+        None => streams.remove(&(handle, 0)),
+    };
+    drop(streams);
+    // Its namesake was destroyed behind tallow's back.
+    if let Some(stale) = stale {
+        stale.timeline.abandon();
+        route::invalidate();
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// As for `cuStreamDestroy`.
+pub(super) unsafe fn destroy(handle: usize) -> Outcome {
+    let driver = runtime::driver()?;
+    let known = SHARED.write().remove(&(handle, 0));
+    if let Some(known) = known {
+        route::invalidate();
+        if runtime::active().is_some() {
+            known.timeline.close();
+        } else {
+            known.timeline.abandon();
+        }
+        captures::forget_ended();
+    }
+    // SAFETY: the caller's own call.
+    unsafe { driver.cuStreamDestroy_v2(handle) }
+}

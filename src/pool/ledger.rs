@@ -1,0 +1,182 @@
+//! Exact peaks for a card and its pools, with no shared counter on the hit path.
+//!
+//! Each lane has ceilings, and their sums are at most the peaks. So no peak can move until a lane
+//! passes a ceiling, and only then are the lanes added up and the ceilings dealt anew.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Account, Lane};
+
+/// The bytes that change on a hit or a free.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Levels {
+    pub(super) requested: u64,
+    pub(super) allocated: u64,
+    pub(super) cached: u64,
+}
+
+impl Levels {
+    fn zip(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            requested: combine(self.requested, other.requested),
+            allocated: combine(self.allocated, other.allocated),
+            cached: combine(self.cached, other.cached),
+        }
+    }
+}
+
+/// Running totals. Those of bytes wrap round, and their differences stay right.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Totals {
+    pub(super) allocations: u64,
+    pub(super) frees: u64,
+    pub(super) bytes_allocated: u64,
+    pub(super) bytes_freed: u64,
+    pub(super) requested_allocated: u64,
+    pub(super) requested_freed: u64,
+}
+
+impl Totals {
+    fn add(&mut self, other: &Self) {
+        self.allocations += other.allocations;
+        self.frees += other.frees;
+        self.bytes_allocated = self.bytes_allocated.wrapping_add(other.bytes_allocated);
+        self.bytes_freed = self.bytes_freed.wrapping_add(other.bytes_freed);
+        self.requested_allocated = self
+            .requested_allocated
+            .wrapping_add(other.requested_allocated);
+        self.requested_freed = self.requested_freed.wrapping_add(other.requested_freed);
+    }
+}
+
+/// The figures of a card or of one pool.
+#[derive(Clone, Default)]
+pub(super) struct Book {
+    /// As of the last tally.
+    pub(super) levels: Levels,
+    /// As of the last tally.
+    pub(super) totals: Totals,
+    pub(super) peaks: Levels,
+    pub(super) reserved: u64,
+    pub(super) peak_reserved: u64,
+    /// The most that was allocated since the cache was last emptied. Growth is measured by it.
+    pub(super) high_water: u64,
+    pub(super) misses: u64,
+    pub(super) bytes_missed: u64,
+    pub(super) longest_miss: Duration,
+    pub(super) driver_calls: u64,
+    pub(super) pages_created: u64,
+    pub(super) pages_moved: u64,
+    pub(super) pages_released: u64,
+    pub(super) stream_waits: u64,
+    pub(super) failures: u64,
+    /// The totals of lanes that are gone.
+    past: Totals,
+    /// How far the ceilings can still be raised.
+    spare: Levels,
+}
+
+impl Book {
+    pub(super) fn add_reserved(&mut self, bytes: u64) {
+        self.reserved += bytes;
+        self.peak_reserved = self.peak_reserved.max(self.reserved);
+    }
+
+    fn reset_peaks(&mut self) {
+        self.peaks = self.levels;
+        self.spare = Levels::default();
+        self.longest_miss = Duration::ZERO;
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub(super) card: Book,
+    pools: BTreeMap<u64, Book>,
+}
+
+impl Ledger {
+    pub(super) fn pool(&mut self, pool: &Account) -> &mut Book {
+        self.pools.entry(pool.id()).or_default()
+    }
+
+    /// The book of `pool`, or the card's.
+    pub(super) fn book(&mut self, pool: Option<&Account>) -> &mut Book {
+        match pool {
+            Some(pool) => self.pool(pool),
+            None => &mut self.card,
+        }
+    }
+
+    /// Makes the same entry in the books of the card and of `pool`.
+    pub(super) fn enter(&mut self, pool: &Account, entry: impl Fn(&mut Book)) {
+        entry(&mut self.card);
+        entry(self.pool(pool));
+    }
+
+    /// Keeps the totals of a lane that is about to go.
+    pub(super) fn absorb(&mut self, pool: &Account, totals: &Totals) {
+        self.enter(pool, |book| book.past.add(totals));
+    }
+
+    pub(super) fn forget(&mut self, pool: &Account) {
+        self.pools.remove(&pool.id());
+    }
+
+    /// Brings all books up to date, and deals the ceilings anew, to `first` before the others.
+    pub(super) fn balance(&mut self, lanes: &[Arc<Lane>], first: Option<&Lane>) {
+        self.tally(lanes);
+        let others = lanes.iter().map(|lane| &**lane);
+        let others = others.filter(|&lane| first.is_none_or(|first| !std::ptr::eq(first, lane)));
+        for lane in first.into_iter().chain(others) {
+            let spare = self.card.spare.zip(self.pool(&lane.pool).spare, u64::min);
+            let mut cache = lane.lock();
+            let grant = cache
+                .highs
+                .zip(cache.ceilings, u64::saturating_sub)
+                .zip(spare, u64::min);
+            cache.ceilings = cache.ceilings.zip(grant, |ceiling, grant| ceiling + grant);
+            self.enter(&lane.pool, |book| {
+                book.spare = book.spare.zip(grant, |spare, grant| spare - grant);
+            });
+        }
+    }
+
+    /// Lowers the peaks of `pool`, or the card's, to the present.
+    pub(super) fn reset_peaks(&mut self, lanes: &[Arc<Lane>], pool: Option<&Account>) {
+        for lane in lanes {
+            lane.lock().highs = Levels::default();
+        }
+        self.tally(lanes);
+        self.book(pool).reset_peaks();
+    }
+
+    /// Adds up the lanes, and lowers each one's ceilings to its levels.
+    fn tally(&mut self, lanes: &[Arc<Lane>]) {
+        for book in self.books() {
+            book.levels = Levels::default();
+            book.totals = book.past;
+        }
+        for lane in lanes {
+            let mut cache = lane.lock();
+            let levels = cache.levels();
+            cache.ceilings = levels;
+            cache.highs = cache.highs.zip(levels, u64::max);
+            self.enter(&lane.pool, |book| {
+                book.levels = book.levels.zip(levels, |sum, level| sum + level);
+                book.totals.add(&cache.totals);
+            });
+        }
+        for book in self.books() {
+            book.peaks = book.peaks.zip(book.levels, u64::max);
+            book.spare = book.peaks.zip(book.levels, |peak, level| peak - level);
+            book.high_water = book.high_water.max(book.levels.allocated);
+        }
+    }
+
+    pub(super) fn books(&mut self) -> impl Iterator<Item = &mut Book> {
+        std::iter::once(&mut self.card).chain(self.pools.values_mut())
+    }
+}

@@ -1,0 +1,276 @@
+//! Gives pages back to the driver.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::pages::{Litter, PageTable};
+use super::survey::Survey;
+use super::timeline::merge_ticket;
+use super::{Account, Card, Lane, Ticket};
+use crate::backend::{Memory, Outcome, Status};
+use crate::heap::Heap;
+
+const BRIEF_WAIT: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
+
+/// What to do about idle pages that queued work may still use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Keep them, and give up if another thread is in a miss.
+    None,
+    /// Like `None`, after waiting for a time too short to deadlock.
+    Brief,
+    /// Wait for that work.
+    Full,
+}
+
+/// Whether a page goes that is larger than what is left to release.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rounding {
+    Up,
+    Down,
+}
+
+impl Card {
+    /// Releases idle pages of `pool`, or of any, until at most `keep` bytes are reserved there.
+    /// Returns the bytes released.
+    pub(crate) fn trim(
+        &self,
+        pool: Option<&Account>,
+        keep: u64,
+        patience: Patience,
+    ) -> Outcome<u64> {
+        self.release(pool, keep, patience, Rounding::Up)
+    }
+
+    /// Like [`Self::trim`] by the driver's rule, which leaves at least `keep` bytes.
+    pub(crate) fn trim_leaving(&self, keep: u64, patience: Patience) -> Outcome<u64> {
+        self.release(None, keep, patience, Rounding::Down)
+    }
+
+    fn release(
+        &self,
+        pool: Option<&Account>,
+        keep: u64,
+        patience: Patience,
+        rounding: Rounding,
+    ) -> Outcome<u64> {
+        let excess = || self.ledger.lock().book(pool).reserved.saturating_sub(keep);
+        if excess() == 0 && patience != Patience::Full {
+            return Ok(0);
+        }
+        let lanes = self.lanes_of(pool);
+        let waited = if excess() > 0 {
+            self.let_finish(&lanes, patience)
+        } else {
+            Ok(())
+        };
+
+        let table = if patience == Patience::Full {
+            Some(self.table.lock())
+        } else {
+            self.table.try_lock()
+        };
+        let Some(mut table) = table else {
+            return Ok(0);
+        };
+        let released = self.discard_finished(&mut table, &lanes, excess(), rounding);
+        if !table.litter.is_empty() {
+            self.clear_litter(&mut table, &*self.backend.enter()?)?;
+        }
+        self.prune_lanes(&mut table);
+        waited.map(|()| released)
+    }
+
+    /// Like [`Self::trim`] with full patience. The pool then grows as if it were new.
+    pub(crate) fn empty(&self, pool: Option<&Account>, keep: u64) -> Outcome<u64> {
+        let released = self.trim(pool, keep, Patience::Full)?;
+        let lanes = self.lanes.read();
+        let mut ledger = self.ledger.lock();
+        ledger.balance(&lanes, None);
+        match pool {
+            Some(pool) => ledger.pool(pool).high_water = 0,
+            None => ledger.books().for_each(|book| book.high_water = 0),
+        }
+        Ok(released)
+    }
+
+    pub(crate) fn set_release_threshold(&self, pool: &Account, bytes: u64) {
+        pool.set_release_threshold(bytes);
+        self.has_thresholds.fetch_or(bytes != u64::MAX, Relaxed);
+    }
+
+    /// Ends allocation from `pool`. Its pages go back as they become idle and finished.
+    pub(crate) fn retire(&self, pool: &Account) {
+        pool.retire();
+        self.set_release_threshold(pool, 0);
+        self.tidy_retired(pool);
+    }
+
+    pub(super) fn tidy_retired(&self, pool: &Account) {
+        let is_empty = self.book(Some(pool)).levels.allocated == 0;
+        let patience = if is_empty {
+            Patience::Brief
+        } else {
+            Patience::None
+        };
+        // What stays is tried again when the host next waits for a stream.
+        let _ = self.trim(Some(pool), 0, patience);
+    }
+
+    /// To be called after the host has waited for a stream: the moment to give memory back.
+    pub(crate) fn after_wait(&self) {
+        self.restore_headroom(Patience::None);
+        if self.has_thresholds.load(Relaxed) {
+            for lane in self.lanes().iter() {
+                let _ = self.trim(
+                    Some(&lane.pool),
+                    lane.pool.release_threshold(),
+                    Patience::None,
+                );
+            }
+        }
+    }
+
+    /// Forgets pages that cannot be mapped, because they have died with their context.
+    pub(crate) fn forget_unmapped_pages(&self) {
+        if self.abilities().addresses.is_some() {
+            return;
+        }
+        let mut table = self.table.lock();
+        table.litter.clear();
+        for home in std::mem::take(&mut table.pages).into_keys() {
+            self.clear_owner(home);
+        }
+        for lane in self.lanes().iter() {
+            let cache = &mut *lane.lock();
+            cache.totals.bytes_freed = cache.totals.bytes_allocated;
+            cache.totals.requested_freed = cache.totals.requested_allocated;
+            cache.totals.frees = cache.totals.allocations;
+            cache.waiting.clear();
+            cache.loans.clear();
+            cache.heap = Heap::new();
+        }
+        self.ledger
+            .lock()
+            .books()
+            .for_each(|book| book.reserved = 0);
+    }
+
+    /// Gives the work that uses the lanes' free and waiting blocks its time to end.
+    fn let_finish(&self, lanes: &[Arc<Lane>], patience: Patience) -> Outcome {
+        let deadline = Instant::now() + BRIEF_WAIT;
+        let finish = |ticket: &Ticket| match patience {
+            Patience::Full => match ticket.wait_on_host() {
+                // A graph, or a stream that is capturing: only the program can end those.
+                Err(Status::NOT_READY) => Ok(()),
+                result => result,
+            },
+            Patience::None | Patience::Brief => {
+                while !ticket.poll() && patience == Patience::Brief && Instant::now() < deadline {
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                Ok(())
+            }
+        };
+        let mut result = Ok(());
+        for lane in lanes {
+            result = result.and(lane.awaited().iter().try_for_each(finish));
+            lane.settle();
+            if lane
+                .lock()
+                .heap
+                .free_blocks(self.abilities().granule)
+                .next()
+                .is_some()
+            {
+                result = result.and(finish(&lane.ticket()));
+            }
+        }
+        if patience == Patience::Full {
+            let mut users = Vec::new();
+            self.table
+                .lock()
+                .litter_users()
+                .for_each(|ticket| merge_ticket(&mut users, ticket));
+            result = result.and(users.iter().try_for_each(finish));
+        }
+        result
+    }
+
+    /// Turns finished pages into litter: `bytes` of them, if there are so many.
+    fn discard_finished(
+        &self,
+        table: &mut PageTable,
+        lanes: &[Arc<Lane>],
+        bytes: u64,
+        rounding: Rounding,
+    ) -> u64 {
+        let mut survey = Survey::new(self.abilities().granule);
+        for lane in lanes {
+            let cache = lane.lock();
+            let finished = cache.timeline.finished();
+            survey.include(table, lane, cache, finished);
+        }
+        let mut by_size: Vec<_> = survey
+            .idle
+            .iter()
+            .map(|page| page.size())
+            .zip(0..)
+            .collect();
+        by_size.sort_unstable();
+        let (mut chosen, mut released) = (Vec::new(), 0);
+        while released < bytes && !by_size.is_empty() {
+            let (size, index) = super::growth::take_nearest(&mut by_size, bytes - released);
+            if rounding == Rounding::Down && released + size > bytes {
+                break;
+            }
+            chosen.push(index);
+            released += size;
+        }
+        for claim in survey.claim(&chosen) {
+            self.clear_owner(claim.home.start);
+            let is_mapped = self.abilities().addresses.is_some();
+            table.discard(claim.home.start, is_mapped, &claim.lane.pool);
+        }
+        released
+    }
+
+    /// Unmaps and releases what no work can use any more. What fails stays for next time.
+    pub(super) fn clear_litter(&self, table: &mut PageTable, memory: &dyn Memory) -> Outcome {
+        let mut users = Vec::new();
+        table
+            .litter_users()
+            .for_each(|ticket| merge_ticket(&mut users, ticket));
+        for ticket in users {
+            ticket.poll();
+        }
+        let mut result = Ok(());
+        let PageTable { litter, holes, .. } = table;
+        litter.retain(|litter| {
+            let (call, pool, size) = match litter {
+                Litter::Mapping {
+                    users: Some(users), ..
+                } if !users.is_finished() => return true,
+                Litter::Mapping { range, pool, .. } => {
+                    let call = memory.unmap(range.clone());
+                    (call.map(|()| holes.give_back(range.clone())), pool, None)
+                }
+                Litter::Page { handle, size, pool } => {
+                    (memory.release(*handle, *size), pool, Some(*size))
+                }
+            };
+            self.ledger.lock().enter(pool, |book| {
+                book.driver_calls += 1;
+                if let (Ok(()), Some(size)) = (call, size) {
+                    book.pages_released += 1;
+                    book.reserved = book.reserved.saturating_sub(size);
+                }
+            });
+            result = result.and(call);
+            call.is_err()
+        });
+        result
+    }
+}

@@ -1,0 +1,220 @@
+//! The figures that users read. The words are PyTorch's wherever they mean the same.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::ledger::Book;
+use super::{Account, Card};
+use crate::Bytes;
+use crate::backend::Outcome;
+
+/// A number of bytes now, and the most that it has been since the peaks were reset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gauge {
+    /// Now.
+    pub current: u64,
+    /// The most so far.
+    pub peak: u64,
+}
+
+/// How often memory was reused, and what it cost when it could not be. All are running totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reuse {
+    /// Allocations that needed no memory call to the driver.
+    pub hits: u64,
+    /// Allocations for which pages were created or moved.
+    pub misses: u64,
+    /// The bytes that hits were given.
+    pub bytes_reused: u64,
+    /// Calls that created, mapped, granted, unmapped or released pages.
+    pub driver_calls: u64,
+    /// Pages taken from the driver.
+    pub pages_created: u64,
+    /// Idle pages mapped at a new address to make room for a block.
+    pub pages_moved: u64,
+    /// Pages given back to the driver.
+    pub pages_released: u64,
+    /// Times that a stream was made to wait for another one's memory.
+    pub stream_waits: u64,
+}
+
+impl Reuse {
+    /// The share of allocations that were hits, from 0 to 1, if there were any.
+    pub fn hit_rate(&self) -> Option<f64> {
+        let allocations = self.hits + self.misses;
+        (allocations > 0).then(|| self.hits as f64 / allocations as f64)
+    }
+}
+
+/// What tallow holds on a device, or in one pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The bytes that live blocks were asked to have.
+    pub requested: Gauge,
+    /// The bytes of live blocks, each rounded up to a multiple of 512.
+    pub allocated: Gauge,
+    /// The bytes taken from the driver.
+    pub reserved: Gauge,
+    /// Reserved but not allocated.
+    pub cached: Gauge,
+    /// Blocks handed out so far.
+    pub allocations: u64,
+    /// Blocks freed so far.
+    pub frees: u64,
+    /// Allocations that failed for lack of memory.
+    pub failures: u64,
+    /// Hits, misses and driver work.
+    pub reuse: Reuse,
+    /// The longest that one miss took since the peaks were reset.
+    pub longest_miss: Duration,
+}
+
+/// A device's memory as a whole, and tallow's part in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// The device's memory.
+    pub total: u64,
+    /// What no process has taken, by the driver's count. tallow's cache counts as taken.
+    pub free: u64,
+    /// What this process can still allocate: the free memory and tallow's idle pages, within the
+    /// limit.
+    pub available: u64,
+    /// As in [`Stats`].
+    pub requested: Gauge,
+    /// As in [`Stats`].
+    pub allocated: Gauge,
+    /// As in [`Stats`].
+    pub reserved: Gauge,
+    /// As in [`Stats`].
+    pub cached: Gauge,
+}
+
+impl Card {
+    /// The figures of `pool`, or of the whole card.
+    pub(crate) fn stats(&self, pool: Option<&Account>) -> Stats {
+        Stats::from(&self.book(pool))
+    }
+
+    pub(crate) fn reset_peaks(&self, pool: Option<&Account>) {
+        self.reset_block_peaks(pool);
+        self.reset_reserved_peak(pool);
+    }
+
+    /// Of requested, allocated and cached bytes.
+    pub(crate) fn reset_block_peaks(&self, pool: Option<&Account>) {
+        let lanes = self.lanes.read();
+        self.ledger.lock().reset_peaks(&lanes, pool);
+    }
+
+    pub(crate) fn reset_reserved_peak(&self, pool: Option<&Account>) {
+        let mut ledger = self.ledger.lock();
+        let book = ledger.book(pool);
+        book.peak_reserved = book.reserved;
+    }
+
+    pub(crate) fn memory_info(&self) -> Outcome<MemoryInfo> {
+        let free = self.free_bytes(&*self.backend.enter()?)?;
+        let stats = self.stats(None);
+        Ok(MemoryInfo {
+            total: self.abilities().capacity,
+            free,
+            available: self.available(free),
+            requested: stats.requested,
+            allocated: stats.allocated,
+            reserved: stats.reserved,
+            cached: stats.cached,
+        })
+    }
+
+    /// An up-to-date copy of the book of `pool`, or of the card's.
+    pub(super) fn book(&self, pool: Option<&Account>) -> Book {
+        let lanes = self.lanes.read();
+        let mut ledger = self.ledger.lock();
+        ledger.balance(&lanes, None);
+        ledger.book(pool).clone()
+    }
+}
+
+impl From<&Book> for Stats {
+    fn from(book: &Book) -> Self {
+        let gauge = |current: u64, peak: u64| Gauge {
+            current,
+            peak: peak.max(current),
+        };
+        let cached = book.reserved.saturating_sub(book.levels.allocated);
+        Self {
+            requested: gauge(book.levels.requested, book.peaks.requested),
+            allocated: gauge(book.levels.allocated, book.peaks.allocated),
+            reserved: gauge(book.reserved, book.peak_reserved),
+            cached: gauge(cached, book.peaks.cached),
+            allocations: book.totals.allocations,
+            frees: book.totals.frees,
+            failures: book.failures,
+            reuse: Reuse {
+                hits: book.totals.allocations - book.misses,
+                misses: book.misses,
+                bytes_reused: book.totals.bytes_allocated.wrapping_sub(book.bytes_missed),
+                driver_calls: book.driver_calls,
+                pages_created: book.pages_created,
+                pages_moved: book.pages_moved,
+                pages_released: book.pages_released,
+                stream_waits: book.stream_waits,
+            },
+            longest_miss: book.longest_miss,
+        }
+    }
+}
+
+fn write_gauges(f: &mut fmt::Formatter<'_>, gauges: [Gauge; 4]) -> fmt::Result {
+    write!(f, "{:<10} {:>11} {:>11}", "", "now", "peak")?;
+    for (name, gauge) in ["requested", "allocated", "reserved", "cached"]
+        .iter()
+        .zip(gauges)
+    {
+        let (current, peak) = (Bytes(gauge.current), Bytes(gauge.peak));
+        write!(f, "\n{name:<10} {current:>11} {peak:>11}")?;
+    }
+    Ok(())
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_gauges(
+            f,
+            [self.requested, self.allocated, self.reserved, self.cached],
+        )?;
+        write!(f, "\n{}", self.reuse)
+    }
+}
+
+impl fmt::Display for Reuse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "hits: {}", self.hits)?;
+        if let Some(rate) = self.hit_rate() {
+            write!(f, " ({:.2}%)", rate * 100.0)?;
+        }
+        write!(
+            f,
+            ", misses: {}, reused: {}, driver calls: {}, pages moved: {}",
+            self.misses,
+            Bytes(self.bytes_reused),
+            self.driver_calls,
+            self.pages_moved
+        )
+    }
+}
+
+impl fmt::Display for MemoryInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [total, free, available] = [self.total, self.free, self.available].map(Bytes);
+        writeln!(f, "total: {total}, free: {free}, available: {available}")?;
+        write_gauges(
+            f,
+            [self.requested, self.allocated, self.reserved, self.cached],
+        )
+    }
+}

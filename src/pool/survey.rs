@@ -1,0 +1,121 @@
+//! Finds idle pages, and takes them out of their lanes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::lane::Cache;
+use super::pages::PageTable;
+use super::{Lane, Ticket};
+use crate::heap::Arena;
+use crate::sync::MutexGuard;
+
+#[derive(Clone, Debug)]
+pub(super) struct IdlePage {
+    pub(super) home: Range<u64>,
+    arena: Arena,
+    epoch: u64,
+    donor: usize,
+}
+
+impl IdlePage {
+    pub(super) fn size(&self) -> u64 {
+        self.home.end - self.home.start
+    }
+}
+
+/// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
+pub(super) struct Survey<'a> {
+    donors: Vec<(&'a Arc<Lane>, MutexGuard<'a, Cache>)>,
+    pub(super) idle: Vec<IdlePage>,
+    granule: u64,
+}
+
+/// An idle page that is in no lane's heap for the moment.
+pub(super) struct Claim {
+    pub(super) home: Range<u64>,
+    pub(super) lane: Arc<Lane>,
+    /// The work that may still use it.
+    pub(super) users: Ticket,
+    arena: Arena,
+}
+
+impl<'a> Survey<'a> {
+    pub(super) fn new(granule: u64) -> Self {
+        Self {
+            donors: Vec::new(),
+            idle: Vec::new(),
+            granule,
+        }
+    }
+
+    /// Adds the idle pages of `lane` whose epochs are at most `epoch`.
+    pub(super) fn include(
+        &mut self,
+        table: &PageTable,
+        lane: &'a Arc<Lane>,
+        cache: MutexGuard<'a, Cache>,
+        epoch: u64,
+    ) {
+        let (donor, found) = (self.donors.len(), self.idle.len());
+        for block in cache.heap.free_blocks(self.granule) {
+            if block.epoch <= epoch {
+                self.idle
+                    .extend(table.within(block.range).map(|(home, _)| IdlePage {
+                        home,
+                        arena: block.arena,
+                        epoch: block.epoch,
+                        donor,
+                    }));
+            }
+        }
+        if self.idle.len() > found {
+            self.donors.push((lane, cache));
+        }
+    }
+
+    /// Takes the pages with these indices, in this order, and unlocks the lanes.
+    pub(super) fn claim(mut self, chosen: &[usize]) -> Vec<Claim> {
+        let pages = || chosen.iter().map(|&index| &self.idle[index]);
+        let mut homes = Vec::with_capacity(chosen.len());
+        for (donor, (_, cache)) in self.donors.iter_mut().enumerate() {
+            homes.clear();
+            homes.extend(
+                pages()
+                    .filter(|page| page.donor == donor)
+                    .map(|page| page.home.clone()),
+            );
+            homes.sort_unstable_by_key(|home| home.start);
+            cache.heap.withdraw(&homes);
+        }
+        pages()
+            .map(|page| {
+                let (lane, cache) = &self.donors[page.donor];
+                Claim {
+                    home: page.home.clone(),
+                    lane: Arc::clone(lane),
+                    users: cache.ticket(page.epoch),
+                    arena: page.arena,
+                }
+            })
+            .collect()
+    }
+}
+
+impl Claim {
+    pub(super) fn size(&self) -> u64 {
+        self.home.end - self.home.start
+    }
+
+    /// Returns the page to its lane.
+    pub(super) fn undo(self, can_map: bool) {
+        let mut cache = self.lane.lock();
+        // A lane changes hands only when all its work has finished.
+        let same_stream = Arc::ptr_eq(&cache.timeline, &self.users.timeline);
+        let epoch = if same_stream { self.users.epoch } else { 0 };
+        if can_map {
+            cache.heap.add(self.arena, self.home, epoch);
+        } else {
+            cache.heap.add_apart(self.arena, self.home, epoch);
+        }
+    }
+}

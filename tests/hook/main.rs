@@ -1,0 +1,5 @@
+//! The allocator as a program meets it: through the entry points, on the simulated driver.
+
+mod defragmentation;
+mod reuse;
+mod support;

@@ -1,0 +1,103 @@
+//! Starts tallow on a simulated card, in a process of its own.
+
+#![allow(unsafe_code)]
+
+use tallow::{Config, Device};
+use tallow_sim::cuda::{Cuda, Stream};
+pub use tallow_sim::{Code, GIB, MIB, Settings, Sim};
+
+/// The stream that candle uses.
+pub const OWN: Stream = Stream::PER_THREAD;
+
+/// A program with tallow installed and the first card's context current.
+#[derive(Clone)]
+pub struct Rig {
+    pub sim: Sim,
+    /// The driver as the program sees it, with tallow in front.
+    pub cuda: Cuda,
+    pub device: Device,
+}
+
+pub fn card(capacity: u64) -> Settings {
+    Settings::new().cards([capacity])
+}
+
+pub fn run(settings: Settings, body: impl FnOnce(&Rig)) {
+    run_with(settings, Config::default(), body);
+}
+
+pub fn run_with(settings: Settings, config: Config, body: impl FnOnce(&Rig)) {
+    tallow_sim::isolated(settings, |sim| {
+        config.install().unwrap();
+        let cuda = hooked(sim);
+        cuda.bind(0).unwrap();
+        let device = tallow::device(0).unwrap();
+        body(&Rig { sim, cuda, device });
+    });
+}
+
+pub fn hooked(sim: Sim) -> Cuda {
+    let find = |name: &_| {
+        let entry = tallow::entry_points()
+            .iter()
+            .find(|(known, _)| *known == name);
+        entry.map(|&(_, address)| address)
+    };
+    // SAFETY: each entry point has the signature of the driver's function of that name.
+    unsafe { sim.cuda().through(find) }
+}
+
+impl Rig {
+    /// A block on [`OWN`], with a kernel queued on it.
+    #[track_caller]
+    pub fn allocate(&self, bytes: u64) -> u64 {
+        self.allocate_on(OWN, bytes)
+    }
+
+    /// A block with a kernel queued on it, which gives the race detector something to judge.
+    #[track_caller]
+    pub fn allocate_on(&self, stream: Stream, bytes: u64) -> u64 {
+        let address = self.cuda.alloc_async(bytes, stream).unwrap();
+        self.sim.kernel(stream, &[address]).unwrap();
+        address
+    }
+
+    #[track_caller]
+    pub fn free(&self, address: u64) {
+        self.cuda.free_async(address, OWN).unwrap();
+    }
+
+    /// Blocks of `bytes` each until the card is full.
+    pub fn fill(&self, bytes: u64) -> Vec<u64> {
+        let allocate = || match self.cuda.alloc_async(bytes, OWN) {
+            Err(Code::OUT_OF_MEMORY) => None,
+            address => Some(address.unwrap()),
+        };
+        std::iter::from_fn(allocate).collect()
+    }
+
+    /// Frees every other block, and returns the rest.
+    pub fn thin_out(&self, blocks: &[u64]) -> Vec<u64> {
+        blocks.iter().step_by(2).for_each(|&block| self.free(block));
+        blocks.iter().skip(1).step_by(2).copied().collect()
+    }
+
+    /// Writes to both ends of a block what only [`Self::assert_stamped`] of that block expects.
+    pub fn stamp(&self, block: u64, bytes: u64) {
+        for address in [block, block + bytes - 8] {
+            self.cuda
+                .write(address, &address.to_le_bytes(), OWN)
+                .unwrap();
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_stamped(&self, block: u64, bytes: u64) {
+        for address in [block, block + bytes - 8] {
+            assert_eq!(
+                self.cuda.read(address, 8, OWN).unwrap(),
+                address.to_le_bytes()
+            );
+        }
+    }
+}
