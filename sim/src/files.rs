@@ -19,25 +19,38 @@ const STAND_INS: [(&str, &[u32]); 6] = [
     ("nvrtc", &[12, 13]),
 ];
 
-/// Writes the libraries into the user's cache folder, and returns the folder that holds them.
+/// tallow's folder in the user's cache, or a new private one if that cannot be written.
 ///
 /// # Errors
-/// As [`write_libraries`].
-pub fn libraries() -> Result<PathBuf, Error> {
+/// If neither can be made.
+pub fn cache_directory() -> Result<PathBuf, Error> {
     let folder = |name| {
         env::var_os(name)
             .map(PathBuf::from)
             .filter(|p| p.is_absolute())
     };
+    let is_writable = |own: &Path| {
+        fs::create_dir_all(own)
+            .and(tempfile::tempfile_in(own))
+            .is_ok()
+    };
     let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
-    match cache.map(|cache| write_libraries(cache.join("tallow/sim"))) {
-        Some(Ok(libraries)) => Ok(libraries),
+    match cache.map(|cache| cache.join("tallow")) {
+        Some(own) if is_writable(&own) => Ok(own),
         // Others can write to the temporary folder, so nothing found there may be loaded.
         _ => {
             let private = tempfile::tempdir().map_err(Error::file(&env::temp_dir()))?;
-            write_libraries(private.keep())
+            Ok(private.keep())
         }
     }
+}
+
+/// Writes the libraries into the [`cache_directory`], and returns the folder that holds them.
+///
+/// # Errors
+/// As [`write_libraries`].
+pub fn libraries() -> Result<PathBuf, Error> {
+    write_libraries(cache_directory()?.join("sim"))
 }
 
 /// Writes the libraries into `parent/HASH/lib`, unless they are there, and returns that folder.

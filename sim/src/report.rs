@@ -27,7 +27,7 @@ impl fmt::Display for Violation {
     }
 }
 
-/// What the simulated driver saw. A process that crashed leaves only its violations and refusals.
+/// What the simulated driver saw. A process that crashed leaves no counts of calls or launches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {

@@ -64,9 +64,12 @@ impl Driver {
         if bytes > self.cards[card].free() {
             return Err(self.out_of_memory());
         }
-        let card = &mut self.cards[card];
-        card.used += bytes;
-        card.peak = card.peak.max(card.used);
+        let Card { used, peak, .. } = &mut self.cards[card];
+        *used += bytes;
+        if *used > *peak {
+            *peak = *used;
+            self.journal.peak(card, *peak);
+        }
         Ok(())
     }
 

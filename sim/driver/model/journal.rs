@@ -1,6 +1,7 @@
 //! Writes what a process did, as lines of tab-separated fields that start with its id.
 //!
-//! Several processes append to one file. Violations go there at once, so that they outlive a crash.
+//! Several processes append to one file. Violations and peaks go there at once, so that they outlive
+//! a crash or a Ctrl-C.
 
 use std::fmt::{Display, Write as _};
 use std::fs::OpenOptions;
@@ -45,6 +46,12 @@ impl Journal {
     pub fn clear_violations(&mut self) {
         self.violations.clear();
         self.append(&format!("{}\tcleared\n", process::id()));
+    }
+
+    pub fn peak(&self, card: usize, bytes: u64) {
+        if self.path.is_some() {
+            self.append(&format!("{}\tpeak\t{card}\t{bytes}\n", process::id()));
+        }
     }
 
     pub fn out_of_memory(&mut self) {
