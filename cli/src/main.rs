@@ -2,6 +2,7 @@
 
 mod commands;
 mod output;
+mod sim;
 
 use std::process::ExitCode;
 

@@ -12,6 +12,9 @@ use serde_json::json;
 /// For a bad verdict, as in `format!("{BAD}does not fit{BAD:#}")`.
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
+/// For a good verdict.
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+
 /// Prints for people, or for programs under `--json`.
 pub struct Output {
     json: bool,
@@ -20,6 +23,11 @@ pub struct Output {
 impl Output {
     pub fn new(json: bool) -> Self {
         Self { json }
+    }
+
+    /// Whether standard output must be kept for the one JSON object.
+    pub fn is_json(&self) -> bool {
+        self.json
     }
 
     /// Prints a command's result: `object` under `--json`, else `text`. Call it once.

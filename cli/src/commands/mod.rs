@@ -3,6 +3,8 @@
 
 mod completions;
 mod plan;
+mod sim;
+mod sim_nvcc;
 
 use std::process::ExitCode;
 
@@ -11,6 +13,8 @@ use crate::output::Output;
 /// What the program was asked to do.
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Sim(sim::Args),
+    SimNvcc(sim_nvcc::Args),
     Plan(plan::Args),
     Completions(completions::Args),
 }
@@ -18,6 +22,8 @@ pub enum Command {
 impl Command {
     pub fn run(self, output: &Output) -> anyhow::Result<Status> {
         match self {
+            Self::Sim(args) => sim::run(args, output),
+            Self::SimNvcc(args) => sim_nvcc::run(args, output),
             Self::Plan(args) => plan::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }

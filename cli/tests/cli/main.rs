@@ -2,4 +2,5 @@
 
 mod conventions;
 mod plan;
+mod sim;
 mod support;

@@ -1,0 +1,144 @@
+//! `tallow sim`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use signal_hook::consts::SIGINT;
+use tallow::parse_size;
+use tallow_sim::{Settings, Simulation, Work};
+
+use super::Status;
+use crate::output::Output;
+use crate::sim::toolkit::{self, Toolkit};
+use crate::sim::verdict::{Allowance, Verdict};
+
+const EXAMPLES: &str = "\
+Kernels are not run, so whatever a program computes on a simulated card is meaningless.
+
+Examples:
+  tallow sim --gpu 24GiB -- cargo run --features cuda
+  tallow sim --gpu 80GiB --gpu 80GiB --report report.json -- cargo test --features cuda";
+
+/// Run a program on simulated cards, with no GPU or CUDA toolkit, and say whether it fits
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A card's memory; repeat it for several cards
+    #[arg(long = "gpu", value_name = "SIZE", default_value = "80GiB", value_parser = card_size)]
+    cards: Vec<u64>,
+
+    /// Fail unless this much of each card is left for what the simulation cannot see
+    /// [default: warn below 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    allowance: Option<u64>,
+
+    /// Write the verdict, the driver's calls and any broken rules to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    /// Forget what is copied to a card, so that real weights take no host memory
+    #[arg(long)]
+    sizes_only: bool,
+
+    /// When queued work finishes
+    #[arg(long, value_enum, default_value = "late")]
+    work: WorkOrder,
+
+    /// Picks the order in which late work finishes
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+
+    /// Where cargo builds [default: tallow-sim, inside the usual target directory]
+    #[arg(long, value_name = "DIRECTORY")]
+    target_dir: Option<PathBuf>,
+
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum WorkOrder {
+    /// As soon as it is queued
+    Immediate,
+    /// Some time later, in an order that the seed picks
+    Late,
+    /// Only when the host waits for it
+    UntilWaited,
+}
+
+impl Args {
+    fn settings(&self) -> Settings {
+        Settings::new()
+            .cards(self.cards.iter().copied())
+            .contents(!self.sizes_only)
+            .seed(self.seed)
+            .work(match self.work {
+                WorkOrder::Immediate => Work::Immediate,
+                WorkOrder::Late => Work::Late,
+                WorkOrder::UntilWaited => Work::UntilWaited,
+            })
+    }
+}
+
+fn card_size(text: &str) -> anyhow::Result<u64> {
+    let bytes = parse_size(text)?;
+    ensure!(
+        bytes >= 2 << 20,
+        "a card has at least 2MiB; give a unit, as in 24GiB"
+    );
+    Ok(bytes)
+}
+
+pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
+    // A bad path is better found now than after the run.
+    let report_file = args
+        .report
+        .as_ref()
+        .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())));
+    let report_file = report_file.transpose()?;
+
+    let simulation = Simulation::new(&args.settings())?;
+    let toolkit = Toolkit::install(&tallow_sim::cache_directory()?, simulation.libraries())?;
+    let target = toolkit::target_directory(args.target_dir.as_deref())?;
+
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    command.envs(toolkit.environment(&target)?);
+    simulation.apply(&mut command);
+    if output.is_json() {
+        command.stdout(io::stderr());
+    }
+    output.note("tallow sim: kernels are not run, so computed values and times mean nothing.");
+    let exit = wait_for(&mut command)?;
+
+    let allowance = args.allowance.map_or(Allowance::USUAL, Allowance::Required);
+    let verdict = Verdict::new(&args.cards, allowance, exit, simulation.report()?);
+    let object = verdict.to_json()?;
+    if let Some(mut file) = report_file {
+        writeln!(file, "{object:#}").context("cannot write the report")?;
+    }
+    // Standard output is the program's own, unless JSON was asked for.
+    if output.is_json() {
+        output.result(&object, "")?;
+    } else {
+        output.note(&verdict);
+    }
+    Ok(if verdict.passed() {
+        Status::Done
+    } else {
+        Status::Failed
+    })
+}
+
+fn wait_for(command: &mut Command) -> anyhow::Result<ExitStatus> {
+    // Ctrl-C is how a server's run ends. It reaches the program too; we stay to give the verdict.
+    signal_hook::flag::register(SIGINT, Arc::default())?;
+    let exit = command.status();
+    exit.with_context(|| format!("cannot run `{}`", command.get_program().display()))
+}

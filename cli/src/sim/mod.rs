@@ -1,0 +1,5 @@
+//! What `tallow sim` adds to the simulated driver: a build without a toolkit, and a verdict.
+
+pub mod nvcc;
+pub mod toolkit;
+pub mod verdict;

@@ -1,0 +1,124 @@
+//! What a run ends with.
+
+use serde_json::{Value, json};
+
+use super::Folder;
+use crate::support::{Run, tallow};
+
+const MIB: u64 = 1 << 20;
+
+/// Builds program.c and runs it with `arguments`. Returns the run and its report.
+fn run(options: &str, arguments: &str) -> (Run, Value) {
+    let folder = Folder::with(&[("program.c", include_str!("program.c"))]);
+    let script = format!("cc program.c -lcuda -o program; exec ./program {arguments}");
+    let run = Run::of(&mut folder.sim(&format!("{options} --report report.json"), &script));
+    let report = serde_json::from_str(&folder.read("report.json"));
+    let report = report.unwrap_or_else(|_| panic!("no report: {run:#?}"));
+    (run, report)
+}
+
+#[test]
+fn a_program_that_fits_is_told_the_smallest_card() {
+    let (run, report) = run("--gpu 24GiB --allowance 512MiB", "allocate 1024");
+    let run = run.expect_status(0);
+    assert_eq!(run.stdout, "allocated 1024 MiB\n");
+    for words in [
+        "kernels are not run",
+        "it fits.",
+        "peak 1.00 GiB of 24.00 GiB; the smallest card that would do: 1.50 GiB",
+        "Not seen: the CUDA context",
+    ] {
+        assert!(run.stderr.contains(words), "{words}: {run:#?}");
+    }
+    assert_eq!(report["fits"], true);
+    assert_eq!(report["peak_bytes"], json!([1024 * MIB]));
+    assert_eq!(report["smallest_card_bytes"], json!([1536 * MIB]));
+    assert_eq!(report["calls"]["cuMemAllocAsync"], 1);
+    assert_eq!(report["violations"], json!([]));
+}
+
+#[test]
+fn each_card_has_its_own_peak() {
+    let (_, report) = run("--gpu 64MiB --gpu 2GiB", "allocate 128 1");
+    assert_eq!(report["peak_bytes"], json!([0, 128 * MIB]));
+    assert_eq!(report["outcome"], "fits");
+}
+
+#[test]
+fn running_out_of_memory_fails_and_claims_no_size() {
+    let (run, report) = run("--gpu 1GiB", "allocate 2048");
+    assert!(run.expect_status(1).stderr.contains("does not fit"));
+    assert_eq!(report["fits"], false);
+    assert_eq!(report["exit_code"], 7);
+    assert_eq!(report["smallest_card_bytes"], json!([null]));
+}
+
+#[test]
+fn a_program_that_recovers_from_running_out_fits() {
+    let (run, report) = run("--gpu 4GiB", "retry 5120");
+    run.expect_status(0);
+    assert_eq!(report["outcome"], "fits");
+}
+
+#[test]
+fn a_tight_fit_fails_only_when_an_allowance_was_asked_for() {
+    let (warned, report) = run("--gpu 1GiB", "allocate 768");
+    assert!(warned.expect_status(0).stderr.contains("may be too small"));
+    assert_eq!(report["outcome"], "tight");
+
+    let (exact, _) = run("--gpu 1GiB --allowance 256MiB", "allocate 768");
+    exact.expect_status(0);
+    let (failed, report) = run("--gpu 1GiB --allowance 257MiB", "allocate 768");
+    failed.expect_status(1);
+    assert_eq!(report["fits"], false);
+}
+
+#[test]
+fn a_broken_driver_rule_fails_a_program_that_succeeded() {
+    for work in ["immediate", "late", "until-waited"] {
+        let (run, report) = run(&format!("--work {work}"), "use-after-free 4");
+        assert!(run.expect_status(1).stderr.contains("Broken driver rules"));
+        assert_eq!(report["exit_code"], 0);
+        assert_eq!(report["violations"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn an_interrupted_server_still_gets_its_verdict() {
+    let (run, report) = run("", "serve 64");
+    run.expect_status(0);
+    assert_eq!(report["peak_bytes"], json!([64 * MIB]));
+}
+
+#[test]
+fn json_is_alone_on_standard_output() {
+    let (run, report) = run("--json", "allocate 64");
+    assert_eq!(run.json(), report);
+    assert!(run.stderr.contains("allocated 64 MiB"));
+}
+
+#[test]
+fn a_command_that_uses_no_card_is_not_said_to_fit() {
+    let folder = Folder::with(&[]);
+    let idle = Run::of(&mut folder.sim("--json", "true")).expect_status(0);
+    assert_eq!(idle.json()["outcome"], "unused");
+    let failed = Run::of(&mut folder.sim("--json", "exit 3")).expect_status(1);
+    assert_eq!(failed.json()["outcome"], "failed");
+    assert_eq!(failed.json()["fits"], Value::Null);
+}
+
+#[test]
+fn bad_input_is_named_and_nothing_is_run() {
+    let folder = Folder::with(&[]);
+    for (options, cause) in [
+        ("--gpu lots", "lots"),
+        ("--gpu 24", "give a unit"),
+        ("--report missing/report.json", "missing/report.json"),
+    ] {
+        let run = Run::of(&mut folder.sim(options, "echo ran")).expect_status(2);
+        assert!(run.stderr.contains(cause), "{run:#?}");
+        assert_eq!(run.stdout, "");
+    }
+    let run = Run::of(&mut tallow(["sim", "--", "no-such-program"])).expect_status(2);
+    assert!(run.stderr.contains("cannot run `no-such-program`"));
+}
