@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
 
-use crate::project::{Project, core_packages, step};
+use crate::project::{CANDLE, Framework, Project, core_packages, step};
 
 /// Run rustfmt, clippy and rustdoc, with warnings denied
 #[derive(clap::Args)]
@@ -18,6 +18,8 @@ enum Part {
     Format,
     /// Every package that depends on no framework
     Core,
+    /// The candle integration, with and without CUDA
+    Candle,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -33,9 +35,16 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
                 clippy(shell.cmd("cargo"), &core_packages())?;
                 rustdoc(shell.cmd("cargo"), &core_packages())
             }
+            Part::Candle => framework(&CANDLE, project),
         })?;
     }
     Ok(())
+}
+
+fn framework(framework: &Framework, project: &Project) -> anyhow::Result<()> {
+    clippy(project.simulated_cargo()?, &framework.without_cuda())?;
+    clippy(project.simulated_cargo()?, &framework.with_cuda())?;
+    rustdoc(project.simulated_cargo()?, &framework.with_cuda())
 }
 
 fn clippy(cargo: Cmd, selection: &[String]) -> anyhow::Result<()> {

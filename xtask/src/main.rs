@@ -1,6 +1,8 @@
 //! The project's chores, run as `cargo xtask NAME`. Each sets up whatever it needs.
 
+mod demo;
 mod lint;
+mod pack;
 mod project;
 mod test;
 
@@ -12,15 +14,19 @@ use project::Project;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    Demo(demo::Args),
     Test(test::Args),
     Lint(lint::Args),
+    Pack(pack::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     let task = Task::parse();
     let project = Project::open()?;
     match task {
+        Task::Demo(args) => demo::run(&args, &project),
         Task::Test(args) => test::run(&args, &project),
         Task::Lint(args) => lint::run(&args, &project),
+        Task::Pack(args) => pack::run(&args, &project),
     }
 }

@@ -1,20 +1,52 @@
 //! The checkout, and the groups in which its packages are built.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Context;
-use xshell::Shell;
+use serde_json::Value;
+use xshell::{Cmd, Shell, cmd};
+
+/// Packages that are built together, under `tallow sim`. Each framework is a group of its own,
+/// because their CUDA features cannot be switched on in one build.
+pub struct Framework {
+    pub packages: &'static [&'static str],
+    pub cuda_features: &'static str,
+}
+
+pub const CANDLE: Framework = Framework {
+    packages: &["tallow-candle", "candle-app"],
+    cuda_features: "tallow-candle/cuda,candle-app/tallow",
+};
+
+const FRAMEWORKS: &[Framework] = &[CANDLE];
+
+impl Framework {
+    pub fn without_cuda(&self) -> Vec<String> {
+        let packages = self.packages.iter();
+        packages.map(|name| format!("--package={name}")).collect()
+    }
+
+    pub fn with_cuda(&self) -> Vec<String> {
+        let mut selection = self.without_cuda();
+        selection.push(format!("--features={}", self.cuda_features));
+        selection
+    }
+}
 
 /// Selects every package that depends on no framework, with all its features.
 pub fn core_packages() -> Vec<String> {
-    vec!["--workspace".to_owned(), "--all-features".to_owned()]
+    let excluded = FRAMEWORKS.iter().flat_map(|framework| framework.packages);
+    let mut selection = vec!["--workspace".to_owned(), "--all-features".to_owned()];
+    selection.extend(excluded.map(|name| format!("--exclude={name}")));
+    selection
 }
 
 pub struct Project {
     /// Its working directory is the root of the checkout.
     pub shell: Shell,
+    pub target: PathBuf,
 }
 
 impl Project {
@@ -22,8 +54,36 @@ impl Project {
         let shell = Shell::new()?;
         let xtask = env::var_os("CARGO_MANIFEST_DIR").context("run this as `cargo xtask`")?;
         shell.change_dir(Path::new(&xtask).parent().context("xtask has no parent")?);
-        Ok(Self { shell })
+        let metadata = cmd!(shell, "cargo metadata --no-deps --format-version=1").read()?;
+        let metadata: Value = serde_json::from_str(&metadata)?;
+        let target = metadata["target_directory"].as_str();
+        let target = target.context("cargo named no target directory")?.into();
+        Ok(Self { shell, target })
     }
+
+    /// Builds the `tallow` program and starts a `tallow sim` command line with it.
+    pub fn sim(&self) -> anyhow::Result<Cmd<'_>> {
+        let build = cmd!(self.shell, "cargo build --package=tallow-cli");
+        let program = executable(build, "tallow")?;
+        Ok(cmd!(self.shell, "{program} sim"))
+    }
+
+    /// Starts a cargo command line that builds and runs without a CUDA toolkit.
+    pub fn simulated_cargo(&self) -> anyhow::Result<Cmd<'_>> {
+        Ok(self.sim()?.args(["--", "cargo"]))
+    }
+}
+
+/// Runs a cargo command that builds, and returns the program that it made for the target `name`.
+pub fn executable(build: Cmd, name: &str) -> anyhow::Result<PathBuf> {
+    let messages = build.arg("--message-format=json-render-diagnostics");
+    let messages = messages.read()?;
+    let mut messages = messages.lines().flat_map(serde_json::from_str::<Value>);
+    let path = messages.find_map(|message| {
+        let path = message["executable"].as_str()?;
+        (message["target"]["name"] == name).then(|| PathBuf::from(path))
+    });
+    path.with_context(|| format!("cargo built no program named {name}"))
 }
 
 /// Runs `work` under a heading, and says how long it took.

@@ -1,9 +1,11 @@
 //! `cargo xtask test`.
 
+mod outside;
+
 use clap::ValueEnum;
 use xshell::cmd;
 
-use crate::project::{Project, core_packages, step};
+use crate::project::{CANDLE, Framework, Project, core_packages, step};
 
 /// Run the tests, on the simulated driver
 #[derive(clap::Args)]
@@ -16,6 +18,10 @@ pub struct Args {
 enum Part {
     /// Every package that depends on no framework
     Core,
+    /// The candle integration, with and without CUDA
+    Candle,
+    /// A crate outside the checkout, with tallow and its program both taken from a git URL
+    Outside,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -27,7 +33,18 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     for part in parts {
         step(&format!("test {part:?}"), || match part {
             Part::Core => Ok(cmd!(shell, "cargo test").args(core_packages()).run()?),
+            Part::Candle => {
+                framework(&CANDLE, project)?;
+                let test = project.simulated_cargo()?.args(["test", "--lib"]);
+                Ok(test.args(CANDLE.without_cuda()).run()?)
+            }
+            Part::Outside => outside::run(project),
         })?;
     }
     Ok(())
+}
+
+fn framework(framework: &Framework, project: &Project) -> anyhow::Result<()> {
+    let test = project.simulated_cargo()?.arg("test");
+    Ok(test.args(framework.with_cuda()).run()?)
 }

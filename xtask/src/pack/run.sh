@@ -1,0 +1,27 @@
+#!/bin/sh
+# Runs the pack on this machine's card: every part, or one part with arguments of its own.
+#
+#   run [suite | conformance | benchmark] [ARGUMENT]...
+pack=$(dirname "$0")
+export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_HOME:-/usr/local/cuda}/lib64"
+
+part=${1:-all}
+[ $# -gt 0 ] && shift
+case $part in
+    # Tests fill the card, so they take turns.
+    suite) exec "$pack/gpu" --include-ignored --test-threads=1 "$@" ;;
+    conformance) exec "$pack/conformance" "$@" ;;
+    benchmark) exec "$pack/card" "$@" ;;
+    all)
+        status=0
+        for part in conformance suite benchmark; do
+            printf '\n=== %s\n' "$part"
+            "$0" "$part" || status=1
+        done
+        exit $status
+        ;;
+    *)
+        echo "usage: $0 [suite | conformance | benchmark] [ARGUMENT]..." >&2
+        exit 2
+        ;;
+esac

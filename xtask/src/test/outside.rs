@@ -1,0 +1,97 @@
+//! tallow as a stranger gets it. The program comes from `cargo install --git`, the example app is
+//! copied out of the checkout and takes `tallow-candle` from the same URL, and the repository behind
+//! the URL is deleted before anything runs.
+
+use std::path::Path;
+
+use anyhow::ensure;
+use serde_json::Value;
+use xshell::cmd;
+
+use crate::project::Project;
+
+const APP: &str = "examples/candle-app";
+const PATH_DEPENDENCY: &str = r#"path = "../../integrations/candle""#;
+
+/// Llama 2 7B has 6.74 billion weights of two bytes.
+const WEIGHT_BYTES: u64 = 13_476_000_000;
+
+pub fn run(project: &Project) -> anyhow::Result<()> {
+    let Project { shell, target } = project;
+    let scratch = shell.create_temp_dir()?;
+    let scratch = scratch.path();
+
+    // The path is the same in every run, so that cargo keeps one clone of it and not one a run.
+    let repository = target.join("outside-repository");
+    commit_working_tree(project, &repository)?;
+    let url = format!("file://{}", repository.display());
+    cmd!(shell, "cargo install tallow-cli --git {url} --debug")
+        .args([Path::new("--root"), scratch])
+        .args([Path::new("--target-dir"), target])
+        .run()?;
+
+    let app = scratch.join("app");
+    copy_app(project, &app, &url)?;
+    let _directory = shell.push_dir(&app);
+    cmd!(shell, "cargo fetch --quiet --target=host-tuple").run()?;
+    shell.remove_path(&repository)?;
+
+    // A target directory that has candle in it already saves minutes.
+    let builds = target.join("tallow-sim");
+    let tallow = scratch.join("bin/tallow");
+    cmd!(shell, "{tallow} sim --gpu 24GiB --report report.json")
+        .args([Path::new("--target-dir"), &builds])
+        .args(["--", "cargo", "run", "--offline", "--features=tallow"])
+        .run()?;
+    check(&serde_json::from_str(&shell.read_file("report.json")?)?)
+}
+
+/// Makes a repository of the files as they are now, committed or not.
+fn commit_working_tree(project: &Project, repository: &Path) -> anyhow::Result<()> {
+    let shell = &project.shell;
+    let checkout = shell.current_dir();
+    shell.remove_path(repository)?;
+    cmd!(shell, "git init --quiet {repository}").run()?;
+    let git = || {
+        cmd!(
+            shell,
+            "git --git-dir={repository}/.git --work-tree={checkout}"
+        )
+        .args(["-c", "user.name=test", "-c", "user.email=test@localhost"])
+        .args(["-c", "commit.gpgsign=false"])
+    };
+    git().args(["add", "--all"]).run()?;
+    Ok(git().args(["commit", "--quiet", "--message=Test"]).run()?)
+}
+
+fn copy_app(project: &Project, app: &Path, url: &str) -> anyhow::Result<()> {
+    let shell = &project.shell;
+    cmd!(shell, "cp -R {APP} {app}").run()?;
+    let manifest = shell.read_file(app.join("Cargo.toml"))?;
+    ensure!(manifest.contains(PATH_DEPENDENCY), "{APP} has changed");
+    let manifest = manifest.replace(PATH_DEPENDENCY, &format!("git = {url:?}"));
+    // With the checkout's versions and profile, candle need not be compiled again.
+    let manifest = manifest + "\n[profile.dev]\ndebug = false\n";
+    shell.write_file(app.join("Cargo.toml"), manifest)?;
+    Ok(shell.copy_file("Cargo.lock", app)?)
+}
+
+fn check(report: &Value) -> anyhow::Result<()> {
+    let calls = |name| report["calls"][name].as_u64().unwrap_or(0);
+    let peak = report["peak_bytes"][0].as_u64();
+    ensure!(
+        peak > Some(WEIGHT_BYTES),
+        "the model never loaded: {report}"
+    );
+    ensure!(calls("cuLaunchKernel") > 0, "the model never ran: {report}");
+    ensure!(
+        calls("cuMemAllocAsync") == 0,
+        "tensors came from the driver: {report}"
+    );
+    ensure!(
+        report["violations"].as_array().is_some_and(Vec::is_empty)
+            && report["unknown_launches"] == 0,
+        "the run was not clean: {report}"
+    );
+    Ok(())
+}
