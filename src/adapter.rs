@@ -27,14 +27,20 @@ impl fmt::Display for Location {
 }
 
 /// Translates between tallow and one framework. It is a name for that framework, and has no value.
-pub trait Adapter {
+pub trait Adapter: 'static {
     /// The framework's own device.
-    type Device;
+    type Device: Clone + Send + Sync + 'static;
     /// What the framework's own constructors fail with.
     type Error;
 
     /// Whether the framework was built with CUDA.
     const HAS_CUDA: bool = true;
+
+    /// Whether the framework allocates on a thread of its own, so that tallow cannot tell who asked.
+    ///
+    /// A pool or label scope then holds for the whole device, and [flushes](Self::flush) when it
+    /// begins and ends. One thread's scopes may nest; another thread's are refused meanwhile.
+    const SCOPES_ARE_DEVICE_WIDE: bool = false;
 
     /// Opens a GPU. tallow is installed by then.
     fn open_cuda(ordinal: usize) -> Result<Self::Device, Self::Error>;
@@ -50,7 +56,8 @@ pub trait Adapter {
         None
     }
 
-    /// Makes the framework pass on the frees that it has put off.
+    /// Makes the framework pass on the allocations and frees that it has put off, and returns when
+    /// it has.
     fn flush(_device: &Self::Device) {}
 
     /// Allocates and frees on a GPU through the framework, so that tallow can see both calls come.

@@ -54,6 +54,16 @@ pub enum Error {
         /// The device that it was used with.
         device: crate::Location,
     },
+    /// The framework's scopes are device-wide, and another thread is in one.
+    #[error(
+        "another thread is in a pool or label scope on {device}: this framework's scopes hold for \
+         the whole device, so they cannot overlap"
+    )]
+    #[non_exhaustive]
+    ScopeInUse {
+        /// The device.
+        device: crate::Location,
+    },
     /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
     #[error("tallow does not manage the memory of {0}")]
     NotManaged(crate::Location),

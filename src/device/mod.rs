@@ -1,5 +1,6 @@
 //! A framework's device, and what tallow adds to it.
 
+mod choosing;
 mod pools;
 
 use std::fmt;
@@ -276,7 +277,7 @@ impl<A: Adapter> Deref for Device<A> {
     }
 }
 
-impl<A: Adapter<Device: Clone>> Clone for Device<A> {
+impl<A: Adapter> Clone for Device<A> {
     fn clone(&self) -> Self {
         Self {
             inner: self.inner.clone(),

@@ -1,30 +1,51 @@
-//! Named pools.
+//! Named pools, and the ways to choose one.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
+use crate::hook::choice::{Choice, Lease};
 use crate::hook::route;
-use crate::hook::runtime::Gpu;
 use crate::pool::{Account, Card, Patience};
 use crate::{Adapter, Device, Error, Location, Size, Stats};
 
 /// A share of a GPU that is kept, counted and given back apart from the rest.
 ///
-/// It lives as long as any handle or any of its blocks.
+/// It lives as long as any handle or any of its blocks. Once the last handle is gone, its pages go
+/// back to the driver as they fall idle. Clones are handles to the same pool.
+///
+/// Where tallow does not manage the device's memory, a pool changes nothing and its figures are
+/// zero, so that a program runs as it is on the CPU or with tallow disabled.
+///
+/// ```no_run
+/// # fn load_model() {}
+/// let device = tallow::device(0)?;
+/// let weights = device.create_pool("weights");
+/// let model = device.with_pool(&weights, load_model)?;
+/// println!("{}", weights.stats());
+/// # Ok::<(), tallow::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool(Arc<Handle>);
 
 struct Handle {
-    gpu: &'static Gpu,
+    location: Location,
     account: Arc<Account>,
+    /// `None` where tallow does not manage the memory.
+    lease: Option<Arc<Lease>>,
+    /// [`Adapter::flush`] of its device.
+    flush: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let card = &self.gpu.card;
-        if !Arc::ptr_eq(&self.account, card.default_pool()) {
-            route::invalidate();
-            card.retire(&self.account);
+        let is_last = |lease: &Arc<Lease>| {
+            Arc::strong_count(lease) == 1 && !Arc::ptr_eq(&lease.account, lease.card.default_pool())
+        };
+        if self.lease.as_ref().is_some_and(is_last) && !std::thread::panicking() {
+            (self.flush)();
         }
     }
 }
@@ -37,17 +58,30 @@ impl Pool {
 
     /// Its device.
     pub fn location(&self) -> Location {
-        Location::Cuda(self.card().ordinal())
+        self.0.location
     }
 
     /// What it holds, and how well that is reused.
     pub fn stats(&self) -> Stats {
-        self.card().stats(Some(self.account()))
+        self.flushed()
+            .map(|card| card.stats(Some(self.account())))
+            .unwrap_or_default()
     }
 
     /// Lowers each of its peaks to the current value.
     pub fn reset_peaks(&self) {
-        self.card().reset_peaks(Some(self.account()));
+        if let Some(card) = self.flushed() {
+            card.reset_peaks(Some(self.account()));
+        }
+    }
+
+    /// Like [`Device::empty_cache`], for this pool alone.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails.
+    pub fn empty_cache(&self) -> Result<u64, Error> {
+        self.trim_to(0)
     }
 
     /// Like [`Device::trim_to`], for this pool alone.
@@ -56,30 +90,72 @@ impl Pool {
     ///
     /// If the driver fails.
     pub fn trim_to(&self, bytes: u64) -> Result<u64, Error> {
-        Ok(self.card().empty(Some(self.account()), bytes)?)
+        let empty = |card: &Card| card.empty(Some(self.account()), bytes);
+        Ok(self.flushed().map_or(Ok(0), empty)?)
+    }
+
+    /// The most bytes that it may reserve, if that is limited.
+    pub fn limit(&self) -> Option<u64> {
+        Some(self.account().limit()).filter(|&bytes| bytes != u64::MAX)
     }
 
     /// Like [`Device::set_limit`], for the bytes that this pool reserves.
     ///
     /// # Errors
     ///
-    /// If the driver fails.
+    /// If the driver fails. The limit holds all the same.
     pub fn set_limit(&self, limit: Option<Size>) -> Result<(), Error> {
-        let bytes = limit.map_or(u64::MAX, |limit| limit.of(self.card().abilities().capacity));
-        self.account().set_limit(bytes);
-        self.card()
-            .trim(Some(self.account()), bytes, Patience::Full)?;
+        if let Some(card) = self.flushed() {
+            let bytes = in_bytes(limit, card);
+            self.account().set_limit(bytes);
+            card.trim(Some(self.account()), bytes, Patience::Full)?;
+        }
         Ok(())
     }
 
-    pub(crate) fn card(&self) -> &'static Card {
-        &self.0.gpu.card
+    /// The reserved bytes beyond which its idle pages go back, if there is such a threshold.
+    pub fn release_threshold(&self) -> Option<u64> {
+        Some(self.account().release_threshold()).filter(|&bytes| bytes != u64::MAX)
+    }
+
+    /// Has idle pages go back whenever the program waits for the device, until the pool reserves
+    /// no more than `threshold`. A percentage is of the card. With `None`, as at first, they stay.
+    pub fn set_release_threshold(&self, threshold: Option<Size>) {
+        if let Ok(card) = self.card() {
+            card.set_release_threshold(self.account(), in_bytes(threshold, card));
+        }
     }
 
     pub(crate) fn account(&self) -> &Arc<Account> {
         &self.0.account
     }
+
+    pub(crate) fn lease(&self) -> Result<&Arc<Lease>, Error> {
+        (self.0.lease.as_ref()).ok_or(Error::NotManaged(self.location()))
+    }
+
+    pub(crate) fn card(&self) -> Result<&'static Card, Error> {
+        Ok(self.lease()?.card)
+    }
+
+    /// The card, once it has been told of every tensor that was dropped.
+    pub(crate) fn flushed(&self) -> Option<&'static Card> {
+        self.card().ok().inspect(|_| (self.0.flush)())
+    }
 }
+
+fn in_bytes(size: Option<Size>, card: &Card) -> u64 {
+    size.map_or(u64::MAX, |size| size.of(card.abilities().capacity))
+}
+
+/// Handles are equal if they are to the same pool.
+impl PartialEq for Pool {
+    fn eq(&self, other: &Self) -> bool {
+        self.account().id() == other.account().id()
+    }
+}
+
+impl Eq for Pool {}
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -88,41 +164,114 @@ impl fmt::Debug for Pool {
 }
 
 impl<A: Adapter> Device<A> {
-    /// A new, empty pool.
-    ///
-    /// # Errors
-    ///
-    /// If tallow does not manage the device.
-    pub fn create_pool(&self, name: &str) -> Result<Pool, Error> {
-        let (gpu, account) = (self.gpu()?, Account::new(name));
-        Ok(Pool(Arc::new(Handle { gpu, account })))
+    /// A new, empty pool. The name is for reports, and need not be unique.
+    pub fn create_pool(&self, name: &str) -> Pool {
+        self.open_pool(Account::new(name))
     }
 
-    /// The pool that serves the device unless another is chosen.
-    ///
-    /// # Errors
-    ///
-    /// If tallow does not manage the device.
-    pub fn default_pool(&self) -> Result<Pool, Error> {
-        let gpu = self.gpu()?;
-        let account = Arc::clone(gpu.card.default_pool());
-        Ok(Pool(Arc::new(Handle { gpu, account })))
-    }
-
-    /// Runs `work`. The tensors that this thread makes on the device meanwhile come from `pool`.
-    ///
-    /// # Errors
-    ///
-    /// If the pool is of another device.
-    pub fn with_pool<T>(&self, pool: &Pool, work: impl FnOnce() -> T) -> Result<T, Error> {
-        struct Restore(usize, Option<Arc<Account>>);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                route::swap_scope(self.0, self.1.take());
-            }
+    /// The pool that serves the device unless another is chosen. It is never destroyed.
+    pub fn default_pool(&self) -> Pool {
+        match self.card() {
+            Ok(card) => self.open_pool(Arc::clone(card.default_pool())),
+            Err(_) => self.create_pool("default"),
         }
+    }
 
+    /// The pool that this thread's new tensors come from, if one was chosen: that of the innermost
+    /// [`Self::with_pool`], or else that of [`Self::set_current_pool`].
+    pub fn current_pool(&self) -> Option<Pool> {
+        let gpu = self.gpu().ok()?;
+        let lease = route::scope(gpu.card.ordinal()).or_else(|| gpu.choices.pool_of_this_thread());
+        lease.map(|lease| self.handle(Arc::clone(&lease.account), Some(lease)))
+    }
+
+    /// Makes `pool` serve every thread that is outside [`Self::with_pool`]. The device keeps a
+    /// handle to it.
+    ///
+    /// # Errors
+    ///
+    /// If the pool is of another device. Nothing has changed then.
+    pub fn set_current_pool(&self, pool: &Pool) -> Result<(), Error> {
+        self.choose_current_pool(self.lease_of(pool)?);
+        Ok(())
+    }
+
+    /// Goes back to the default pool.
+    pub fn clear_current_pool(&self) {
+        self.choose_current_pool(None);
+    }
+
+    /// Runs `work`. The tensors that it makes on the device come from `pool`, and go back there
+    /// whichever thread drops them. Calls may nest.
+    ///
+    /// The choice is this thread's alone, unless the framework's scopes are
+    /// [device-wide](Adapter::SCOPES_ARE_DEVICE_WIDE). To take it along to another thread or a
+    /// task, see [`Self::bind`] and [`Self::bind_future`].
+    ///
+    /// # Errors
+    ///
+    /// If the pool is of another device, or another thread is in a device-wide scope. `work` has
+    /// not run then.
+    pub fn with_pool<T>(&self, pool: &Pool, work: impl FnOnce() -> T) -> Result<T, Error> {
+        self.choosing(Choice::Pool(self.lease_of(pool)?), work)
+    }
+
+    /// Ties `work` to the pool that is current now, wherever and whenever it runs.
+    ///
+    /// ```no_run
+    /// # let device = tallow::device(0)?;
+    /// # let scratch = device.create_pool("scratch");
+    /// # fn decode() {}
+    /// let job = device.with_pool(&scratch, || device.bind(decode))?;
+    /// std::thread::spawn(job);
+    /// # Ok::<(), tallow::Error>(())
+    /// ```
+    ///
+    /// The result fails only if another thread is in a device-wide scope when it is called.
+    pub fn bind<T, F>(&self, work: F) -> impl FnOnce() -> Result<T, Error> + use<A, T, F>
+    where
+        F: FnOnce() -> T,
+    {
+        let (device, pool) = (self.clone(), self.serving_pool());
+        move || device.with_pool(&pool, work)
+    }
+
+    /// Like [`Self::bind`], for a future. The pool is in force while the future is polled, and
+    /// only then, so tasks that share a thread do not share a pool.
+    ///
+    /// The result fails, and drops `future`, only if another thread is in a device-wide scope when
+    /// it is polled.
+    pub fn bind_future<F: Future>(
+        &self,
+        future: F,
+    ) -> impl Future<Output = Result<F::Output, Error>> + use<A, F> {
+        let (device, pool) = (self.clone(), self.serving_pool());
+        async move {
+            let mut future = pin!(future);
+            poll_fn(
+                |context| match device.with_pool(&pool, || future.as_mut().poll(context)) {
+                    Ok(progress) => progress.map(Ok),
+                    Err(error) => Poll::Ready(Err(error)),
+                },
+            )
+            .await
+        }
+    }
+
+    /// The current pool, or else the default one.
+    pub(crate) fn serving_pool(&self) -> Pool {
+        self.current_pool().unwrap_or_else(|| self.default_pool())
+    }
+
+    fn choose_current_pool(&self, pool: Option<Arc<Lease>>) {
+        if let Ok(gpu) = self.gpu() {
+            // What the framework has queued was asked for under the outgoing choice.
+            A::flush(self);
+            gpu.choices.set_current_pool(pool);
+        }
+    }
+
+    fn lease_of(&self, pool: &Pool) -> Result<Option<Arc<Lease>>, Error> {
         if pool.location() != self.memory_location() {
             return Err(Error::ForeignPool {
                 pool: pool.name().to_owned(),
@@ -130,11 +279,24 @@ impl<A: Adapter> Device<A> {
                 device: self.memory_location(),
             });
         }
-        let ordinal = pool.card().ordinal();
-        let _restore = Restore(
-            ordinal,
-            route::swap_scope(ordinal, Some(Arc::clone(pool.account()))),
-        );
-        Ok(work())
+        Ok(pool.0.lease.clone())
+    }
+
+    fn open_pool(&self, account: Arc<Account>) -> Pool {
+        let lease = self.card().ok().map(|card| {
+            let account = Arc::clone(&account);
+            Arc::new(Lease { card, account })
+        });
+        self.handle(account, lease)
+    }
+
+    fn handle(&self, account: Arc<Account>, lease: Option<Arc<Lease>>) -> Pool {
+        let device = A::Device::clone(self);
+        Pool(Arc::new(Handle {
+            location: self.memory_location(),
+            account,
+            lease,
+            flush: Box::new(move || A::flush(&device)),
+        }))
     }
 }

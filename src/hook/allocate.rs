@@ -15,10 +15,11 @@ use crate::pool::{Card, Failure, Timeline};
 /// As for `cuMemAllocAsync`.
 #[inline(always)]
 pub(super) unsafe fn allocate(address: *mut u64, bytes: usize, stream: usize) -> Outcome {
-    if let Some(request) = Request::new(bytes as u64, route::label())
-        && !address.is_null()
-        && let Some(block) =
-            route::to_allocate(stream, |to| to.card.try_allocate(&to.lane, request))
+    if !address.is_null()
+        && let Some(block) = route::to_allocate(stream, |to| {
+            let request = Request::new(bytes as u64, to.label())?;
+            to.card.try_allocate(&to.lane, request)
+        })
     {
         // SAFETY: the caller gave room for an address.
         unsafe { address.write(block) };
@@ -41,9 +42,9 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     let Some(route) = route::find(runtime, stream) else {
         return by_driver();
     };
-    // SAFETY: the caller vouches for the stream.
     if route.may_be_capturing
         && stream != LEGACY_STREAM
+        // SAFETY: the caller vouches for the stream.
         && unsafe { capture::is_capturing(driver, stream) }
     {
         captures::count_allocation(bytes as u64);
@@ -54,7 +55,7 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
         forward::count_allocation();
         0
     } else {
-        let request = Request::new(bytes as u64, route::label()).ok_or(Status::OUT_OF_MEMORY)?;
+        let request = Request::new(bytes as u64, route.label()).ok_or(Status::OUT_OF_MEMORY)?;
         match route.card.allocate(&route.lane, request) {
             Ok(block) => block,
             Err(Failure::OutOfMemory) => return Err(Status::OUT_OF_MEMORY),

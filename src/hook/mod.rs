@@ -7,6 +7,7 @@
 
 mod allocate;
 mod captures;
+pub(crate) mod choice;
 mod contexts;
 mod driver_pools;
 pub mod entries;

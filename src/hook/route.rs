@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
+use super::choice::Lease;
 use super::runtime::Runtime;
 use super::{driver_pools, streams};
 use crate::backend::cuda::{Driver, PER_THREAD_STREAM, capture};
-use crate::pool::{Account, Card, Lane};
+use crate::pool::{Card, Lane};
 
 /// Routes that were made under another value are void.
 static GENERATION: AtomicU64 = AtomicU64::new(1);
@@ -31,7 +32,7 @@ struct Routes {
     /// Those that are in scope come first.
     routes: Vec<Route>,
     /// The pool that the thread has chosen for each device.
-    scopes: BTreeMap<usize, Arc<Account>>,
+    scopes: BTreeMap<usize, Arc<Lease>>,
 }
 
 #[derive(Clone)]
@@ -45,6 +46,46 @@ pub(super) struct Route {
     is_in_scope: bool,
     /// The stream must be asked whether it is capturing.
     pub(super) may_be_capturing: bool,
+    /// That of a device-wide scope.
+    device_label: u32,
+    /// Weak, or an idle thread would keep the pool open. `None` for the default pool.
+    lease: Option<Weak<Lease>>,
+}
+
+/// A route whose pool stays open, so that its lane is not dropped in the middle of a miss.
+pub(super) struct OpenRoute {
+    route: Route,
+    _lease: Option<Arc<Lease>>,
+}
+
+impl Route {
+    /// What a new block is labelled with; 0 for nothing.
+    #[inline]
+    pub(super) fn label(&self) -> u32 {
+        match label() {
+            0 => self.device_label,
+            own => own,
+        }
+    }
+
+    fn open(self) -> Option<OpenRoute> {
+        let _lease = match &self.lease {
+            Some(lease) => Some(lease.upgrade()?),
+            None => None,
+        };
+        Some(OpenRoute {
+            route: self,
+            _lease,
+        })
+    }
+}
+
+impl std::ops::Deref for OpenRoute {
+    type Target = Route;
+
+    fn deref(&self) -> &Route {
+        &self.route
+    }
 }
 
 /// A stream handle, and the context if the handle means nothing without one.
@@ -108,17 +149,19 @@ fn with_known<T>(stream: usize, call: impl FnOnce(&[Route], Key) -> Option<T>) -
 }
 
 /// The route for new blocks on `stream`, unless the driver is to serve it.
-pub(super) fn find(runtime: &'static Runtime, stream: usize) -> Option<Route> {
+pub(super) fn find(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
     let known = with_known(stream, |routes, key| {
         routes
             .iter()
             .find(|route| route.key == key && route.is_in_scope)
             .cloned()
     });
-    known.or_else(|| make(runtime, stream))
+    known
+        .and_then(Route::open)
+        .or_else(|| make(runtime, stream))
 }
 
-fn make(runtime: &'static Runtime, stream: usize) -> Option<Route> {
+fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
     // Read first: whatever changes from here on voids the route.
     let generation = GENERATION.load(Ordering::Acquire);
     let key = Key::new(runtime.driver, stream)?;
@@ -129,9 +172,10 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<Route> {
     }
     let gpu = runtime.gpu(device).ok()?;
     let chosen = scope(gpu.card.ordinal());
-    let scope = chosen.as_ref().map(|pool| pool.id());
-    let pool = chosen.or_else(|| gpu.current_pool());
-    let pool = pool.as_ref().unwrap_or(gpu.card.default_pool());
+    let scope = chosen.as_ref().map(|pool| pool.account.id());
+    let (device_pool, device_label) = gpu.choices.in_force();
+    let lease = chosen.or(device_pool);
+    let pool = (lease.as_ref()).map_or(gpu.card.default_pool(), |lease| &lease.account);
     let route = Route {
         key,
         card: &gpu.card,
@@ -139,6 +183,8 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<Route> {
         scope,
         is_in_scope: true,
         may_be_capturing: capture::while_none_begins_or_ends(|any| any),
+        device_label,
+        lease: lease.as_ref().map(Arc::downgrade),
     };
     update(|known| {
         if std::mem::replace(&mut known.generation, generation) != generation {
@@ -147,20 +193,20 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<Route> {
         known.driver = Some(runtime.driver);
         known.routes.insert(0, route.clone());
     });
-    Some(route)
+    route.open()
 }
 
 /// The pool that this thread has chosen for `device`.
-pub(crate) fn scope(device: usize) -> Option<Arc<Account>> {
+pub(crate) fn scope(device: usize) -> Option<Arc<Lease>> {
     ROUTES
         .try_with(|known| known.try_borrow().ok()?.scopes.get(&device).cloned())
         .ok()?
 }
 
 /// Chooses this thread's pool for `device`, and returns the earlier choice.
-pub(crate) fn swap_scope(device: usize, pool: Option<Arc<Account>>) -> Option<Arc<Account>> {
+pub(crate) fn swap_scope(device: usize, pool: Option<Arc<Lease>>) -> Option<Arc<Lease>> {
     update(|known| {
-        let scope = pool.as_ref().map(|pool| pool.id());
+        let scope = pool.as_ref().map(|pool| pool.account.id());
         for route in known
             .routes
             .iter_mut()

@@ -2,17 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use once_cell::sync::OnceCell;
 
+use super::choice::Choices;
 use super::entries::entry_points;
 use super::{route, shim, simulator};
 use crate::backend::cuda::{CudaBackend, Driver, capture};
 use crate::backend::{Outcome, Status};
-use crate::pool::{Account, Card};
-use crate::sync::RwLock;
+use crate::pool::Card;
 use crate::{Captures, Config, Error};
 
 pub(crate) const MAX_DEVICES: usize = 64;
@@ -29,8 +28,7 @@ pub(crate) struct Runtime {
 
 pub(crate) struct Gpu {
     pub(crate) card: Card,
-    /// Serves the threads that are in no pool's scope, in place of the default pool.
-    current_pool: RwLock<Option<Arc<Account>>>,
+    pub(crate) choices: Choices,
 }
 
 /// Which calls an installation reaches.
@@ -121,7 +119,7 @@ impl Runtime {
             simulator::watch(&card);
             Ok(Gpu {
                 card,
-                current_pool: RwLock::default(),
+                choices: Choices::default(),
             })
         })
     }
@@ -138,17 +136,6 @@ impl Runtime {
         self.opened_gpus()
             .map(|gpu| &gpu.card)
             .find(|card| card.covers(address))
-    }
-}
-
-impl Gpu {
-    pub(crate) fn current_pool(&self) -> Option<Arc<Account>> {
-        self.current_pool.read().clone()
-    }
-
-    pub(crate) fn set_current_pool(&self, pool: Option<Arc<Account>>) {
-        *self.current_pool.write() = pool;
-        route::invalidate();
     }
 }
 

@@ -1,0 +1,59 @@
+//! Runs work with a pool or a label in force, for one thread or for the whole device.
+
+use crate::hook::choice::{Choice, Turn};
+use crate::hook::route;
+use crate::{Adapter, Device, Error};
+
+impl<A: Adapter> Device<A> {
+    /// Runs `work` with `choice` in force for the tensors that it makes on this device.
+    pub(crate) fn choosing<T>(&self, choice: Choice, work: impl FnOnce() -> T) -> Result<T, Error> {
+        let Ok(gpu) = self.gpu() else {
+            return Ok(work());
+        };
+        let turn = A::SCOPES_ARE_DEVICE_WIDE.then(|| {
+            let device = self.memory_location();
+            gpu.choices.take_turn().ok_or(Error::ScopeInUse { device })
+        });
+        let mut chosen = Chosen {
+            device: self,
+            ordinal: gpu.card.ordinal(),
+            turn: turn.transpose()?,
+            earlier: None,
+        };
+        chosen.earlier = Some(chosen.swap(choice));
+        Ok(work())
+    }
+}
+
+/// Puts the earlier choice back, also after a panic.
+struct Chosen<'a, A: Adapter> {
+    device: &'a Device<A>,
+    ordinal: usize,
+    turn: Option<Turn<'static>>,
+    earlier: Option<Choice>,
+}
+
+impl<A: Adapter> Chosen<'_, A> {
+    fn swap(&self, choice: Choice) -> Choice {
+        match (&self.turn, choice) {
+            (Some(turn), choice) => {
+                // What the framework has queued was asked for under the outgoing choice. But the
+                // panic may have come from there, and a second one would abort the process.
+                if !std::thread::panicking() {
+                    A::flush(self.device);
+                }
+                turn.swap(choice)
+            }
+            (None, Choice::Pool(pool)) => Choice::Pool(route::swap_scope(self.ordinal, pool)),
+            (None, Choice::Label(label)) => Choice::Label(route::swap_label(label)),
+        }
+    }
+}
+
+impl<A: Adapter> Drop for Chosen<'_, A> {
+    fn drop(&mut self) {
+        if let Some(earlier) = self.earlier.take() {
+            self.swap(earlier);
+        }
+    }
+}
