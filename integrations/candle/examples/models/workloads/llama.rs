@@ -1,0 +1,56 @@
+//! Llama decoding. candle's key-value cache is made anew, a little longer, for every token, so no
+//! two steps ask for the same sizes.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_transformers::models::llama::{Cache, Config, Llama};
+
+use super::{Requests, Step, Workload, weights};
+
+const PROMPT_TOKENS: usize = 256;
+
+pub struct Decoding {
+    model: Llama,
+    config: Config,
+    cache: Cache,
+    position: usize,
+    requests: Requests,
+    device: Device,
+}
+
+impl Decoding {
+    pub fn new(device: &Device) -> Result<Self> {
+        let config = Config::config_7b_v2(false);
+        Ok(Self {
+            model: Llama::load(weights::random(DType::F16, device), &config)?,
+            cache: Cache::new(true, DType::F16, &config, device)?,
+            config,
+            position: 0,
+            requests: Requests::default(),
+            device: device.clone(),
+        })
+    }
+
+    fn feed(&mut self, count: usize) -> Result<Tensor> {
+        let vocabulary = self.config.vocab_size;
+        let tokens = self.requests.tokens((1, count), vocabulary, &self.device)?;
+        let logits = self
+            .model
+            .forward(&tokens, self.position, &mut self.cache)?;
+        self.position += count;
+        Ok(logits)
+    }
+}
+
+impl Workload for Decoding {
+    fn step(&mut self) -> Result<Step> {
+        if self.position == self.config.max_position_embeddings {
+            self.cache = Cache::new(true, DType::F16, &self.config, &self.device)?;
+            self.position = 0;
+        }
+        if self.position == 0 {
+            self.feed(PROMPT_TOKENS)?;
+        }
+        let output = self.feed(1)?.flatten_all()?.to_vec1()?;
+        Ok(Step { tokens: 1, output })
+    }
+}

@@ -1,0 +1,20 @@
+//! The GPU suite: tallow as seen through real candle tensors.
+//!
+//! It runs on whichever driver the program finds: under `tallow sim` on the simulated one, and
+//! otherwise on the first card, which nothing else should be using (`--test-threads=1`). Tests that
+//! need kernels are ignored unless `--include-ignored` is given. Tests that count or steer the
+//! driver's calls use the simulated driver on every machine.
+
+#![cfg(feature = "cuda")]
+
+mod allocation;
+mod device;
+mod driver_calls;
+mod fragmentation;
+mod limits;
+mod models;
+mod statistics;
+mod support;
+mod threads;
+#[path = "../../examples/models/workloads/mod.rs"]
+mod workloads;
