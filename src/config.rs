@@ -103,7 +103,11 @@ impl Config {
     }
 
     /// These settings, overridden by `TALLOW_CONF`.
-    pub(crate) fn with_environment(self) -> Result<Self, ConfigError> {
+    ///
+    /// # Errors
+    ///
+    /// If a setting there is wrong.
+    pub fn with_environment(self) -> Result<Self, ConfigError> {
         match std::env::var_os(VARIABLE).map(std::ffi::OsString::into_string) {
             None => Ok(self),
             Some(Ok(text)) => self.with_text(&text),

@@ -1,7 +1,9 @@
 //! The `tallow` program.
 
 mod commands;
+mod files;
 mod output;
+mod preload;
 mod sim;
 
 use std::process::ExitCode;

@@ -3,6 +3,7 @@
 
 mod completions;
 mod plan;
+mod run;
 mod sim;
 mod sim_nvcc;
 
@@ -15,6 +16,7 @@ use crate::output::Output;
 pub enum Command {
     Sim(sim::Args),
     SimNvcc(sim_nvcc::Args),
+    Run(run::Args),
     Plan(plan::Args),
     Completions(completions::Args),
 }
@@ -24,6 +26,7 @@ impl Command {
         match self {
             Self::Sim(args) => sim::run(args, output),
             Self::SimNvcc(args) => sim_nvcc::run(args, output),
+            Self::Run(args) => run::run(args, output),
             Self::Plan(args) => plan::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }

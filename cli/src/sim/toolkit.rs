@@ -1,16 +1,14 @@
 //! A stand-in CUDA toolkit, and the environment in which cargo builds against it.
 
 use std::ffi::OsString;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, iter};
+use std::{env, iter};
 
 use anyhow::Context;
-use tempfile::NamedTempFile;
 
 use super::nvcc::COMPUTE_CAPABILITY;
+use crate::files::install_file;
 
 /// Build scripts run again, and everything above them is compiled again, whenever the toolkit's path
 /// changes. So it is the same for every version of this program, and holds nothing that differs
@@ -88,21 +86,4 @@ fn prepended(variable: &str, directory: &Path) -> anyhow::Result<OsString> {
     let present = present.iter().flat_map(env::split_paths);
     env::join_paths(iter::once(directory.to_owned()).chain(present))
         .with_context(|| format!("cannot put {} in {variable}", directory.display()))
-}
-
-/// Leaves a file that is right untouched, and never shows a half-written one to a build beside us.
-fn install_file(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    if fs::read_to_string(path).is_ok_and(|present| present == text) {
-        return Ok(());
-    }
-    let write = || {
-        let directory = path.parent().unwrap_or(path);
-        fs::create_dir_all(directory)?;
-        let mut file = NamedTempFile::new_in(directory)?;
-        file.write_all(text.as_bytes())?;
-        fs::set_permissions(&file, fs::Permissions::from_mode(mode))?;
-        // The file is closed first, because one that is open for writing cannot be executed.
-        anyhow::Ok(file.into_temp_path().persist(path)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -2,5 +2,6 @@
 
 mod conventions;
 mod plan;
+mod run;
 mod sim;
 mod support;

@@ -68,9 +68,9 @@ impl Library {
         (!address.is_null()).then_some(address as usize)
     }
 
-    /// The object in which [`Self::symbol`] finds `name`.
-    pub(super) fn definer_of(self, name: &CStr) -> Option<Self> {
-        Self::loaded(path_of(&object_at(self.symbol(name)?)?))
+    /// The path of the object in which [`Self::symbol`] finds `name`.
+    pub(super) fn path_of_definer(self, name: &CStr) -> Option<CString> {
+        Some(path_of(&object_at(self.symbol(name)?)?).to_owned())
     }
 
     /// Whether this object's folder has a file called `name`.
@@ -84,10 +84,6 @@ impl Library {
         };
         let [folder, name] = [folder, name].map(|text| OsStr::from_bytes(text.to_bytes()));
         Path::new(folder).join(name).exists()
-    }
-
-    pub(super) fn handle(self) -> NonNull<c_void> {
-        self.0
     }
 }
 
@@ -192,7 +188,8 @@ mod tests {
             assert_ne!(driver.symbol(name), Some(address));
             assert_eq!(Library::program().symbol(name), None);
         }
-        assert!(opened.definer_of(names.landmark) == Some(driver));
+        let definer = opened.path_of_definer(names.landmark).unwrap();
+        assert!(Library::loaded(&definer) == Some(driver));
         let host = Library::loaded(names.host).unwrap();
         assert_eq!(host.symbol(c"only_ours"), Some(0x2000));
     }

@@ -22,8 +22,7 @@ mod elf;
 )]
 mod loader;
 
-use std::ffi::{CStr, c_void};
-use std::ptr::NonNull;
+use std::ffi::{CStr, CString};
 
 use once_cell::sync::OnceCell;
 
@@ -85,13 +84,19 @@ pub fn arm(entries: &[EntryPoint]) -> Result<Outcome, Error> {
         .copied()
 }
 
-/// The real driver's `dlopen` handle, which stays open. Lookups on it never lead back to tallow.
-pub fn open_driver() -> Result<NonNull<c_void>, Error> {
-    Ok(driver()?.library.handle())
+/// Opens the real driver for good. [`driver_symbol`] then never leads back to tallow.
+pub(crate) fn open_driver() -> Result<(), Error> {
+    driver().map(drop)
+}
+
+/// The path of the real driver.
+pub fn driver_path() -> Result<CString, Error> {
+    let path = driver()?.library.path_of_definer(CUDA.landmark);
+    path.ok_or_else(|| Error::NoDriver(format!("{DRIVER:?} is not a CUDA driver")))
 }
 
 /// The real driver's function `name`.
-pub(crate) fn driver_symbol(name: &CStr) -> Option<usize> {
+pub fn driver_symbol(name: &CStr) -> Option<usize> {
     driver().ok()?.library.symbol(name)
 }
 
@@ -141,7 +146,10 @@ impl Names {
         let mut library = Library::open(self.driver)?;
         if library.symbol(PRELOAD_MARK).is_some() {
             // Under `tallow run` the name belongs to a front that leads to the preload library.
-            library = library.definer_of(self.landmark).unwrap_or(library);
+            let path = library.path_of_definer(self.landmark);
+            library = path
+                .and_then(|path| Library::loaded(&path))
+                .unwrap_or(library);
             return Ok(Driver {
                 library,
                 opened_without_alias: false,

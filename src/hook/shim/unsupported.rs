@@ -1,7 +1,6 @@
 //! The loader of a system that has no shim: nothing can be opened.
 
-use std::ffi::{CStr, c_void};
-use std::ptr::NonNull;
+use std::ffi::{CStr, CString};
 
 use super::{Error, Object};
 
@@ -33,16 +32,12 @@ impl Library {
         None
     }
 
-    pub(super) fn definer_of(self, _name: &CStr) -> Option<Self> {
+    pub(super) fn path_of_definer(self, _name: &CStr) -> Option<CString> {
         None
     }
 
     pub(super) fn has_sibling(self, _name: &CStr) -> bool {
         false
-    }
-
-    pub(super) fn handle(self) -> NonNull<c_void> {
-        NonNull::dangling()
     }
 }
 

@@ -1,0 +1,120 @@
+//! `tallow run`, on a C program that knows nothing of tallow.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tallow_sim::{Report, Settings, Simulation};
+
+use crate::support::{Run, tallow};
+
+/// How often the program allocates.
+const ROUNDS: u64 = 100;
+
+static LINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("linked", &["-DLINKED", "-lcuda"]));
+static UNLINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("unlinked", &[]));
+
+fn compile(name: &str, options: &[&str]) -> PathBuf {
+    // Test runners that start a process for each test compile it side by side.
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (staged, program) = (folder.path().join(name), folder.path().with_file_name(name));
+    let mut cc = Command::new("cc");
+    cc.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/stranger.c"));
+    cc.arg("-L").arg(tallow_sim::libraries().unwrap());
+    Run::of(cc.args(options).args(["-ldl", "-o"]).arg(&staged)).expect_status(0);
+    std::fs::rename(staged, &program).unwrap();
+    program
+}
+
+fn simulate(command: &mut Command) -> (Run, Report) {
+    let simulation = Simulation::new(&Settings::new()).unwrap();
+    let run = Run::of(simulation.apply(command));
+    let report = simulation.report().unwrap();
+    assert!(report.violations.is_empty(), "{:#?}", report.violations);
+    (run, report)
+}
+
+fn allocations_at_the_driver(command: &mut Command) -> u64 {
+    let (run, report) = simulate(command);
+    run.expect_status(0);
+    report.calls_of("cuMemAllocAsync")
+}
+
+#[test]
+fn every_way_to_the_driver_leads_to_tallow() {
+    let ways = [
+        (&*LINKED, "linked"),
+        (&*LINKED, "asked"),
+        (&*UNLINKED, "alias"),
+        (&*UNLINKED, "soname"),
+        (&*UNLINKED, "asked"),
+    ];
+    for (program, way) in ways {
+        for per_thread in [None, Some(("PER_THREAD", "1"))] {
+            let mut alone = Command::new(program);
+            let alone = allocations_at_the_driver(alone.arg(way).envs(per_thread));
+            let mut run = tallow(["run", "--"]);
+            let run = allocations_at_the_driver(run.arg(program).arg(way).envs(per_thread));
+            assert_eq!((alone, run), (ROUNDS, 0), "{way}, {per_thread:?}");
+        }
+    }
+}
+
+#[test]
+fn it_reaches_a_program_s_children_and_can_be_nested() {
+    let mut run = tallow([
+        "run",
+        "--",
+        "sh",
+        "-c",
+        r#"cd / && "$0" run -- "$1" soname"#,
+    ]);
+    run.arg(env!("CARGO_BIN_EXE_tallow")).arg(&*UNLINKED);
+    assert_eq!(allocations_at_the_driver(&mut run), 0);
+}
+
+#[test]
+fn settings_reach_the_library() {
+    let mut run = tallow(["run", "--"]);
+    run.arg(&*LINKED).arg("linked");
+    run.env("TALLOW_CONF", "enabled:false");
+    assert_eq!(allocations_at_the_driver(&mut run), ROUNDS);
+}
+
+#[test]
+fn the_library_is_a_pluggable_allocator_for_pytorch() {
+    let found = Run::of(&mut tallow(["run", "--library", "--json"])).expect_status(0);
+    let mut torch = Command::new(&*UNLINKED);
+    torch.args(["torch", found.json()["library"].as_str().unwrap()]);
+
+    let (run, report) = simulate(&mut torch);
+    let complaints = run.expect_status(0).stderr;
+    assert!(complaints.contains("on GPU 99"), "{complaints}");
+    assert!(report.calls_of("cuMemAllocAsync") < 3, "{report:?}");
+    assert!(report.calls_of("cuMemCreate") > 0, "{report:?}");
+}
+
+#[test]
+fn the_status_and_the_output_are_the_program_s() {
+    let mut run = tallow(["run", "sh", "-c", "echo $0; exit 7", "--json"]);
+    assert_eq!(simulate(&mut run).0.expect_status(7).stdout, "--json\n");
+}
+
+#[test]
+fn what_cannot_work_is_refused_before_the_program_starts() {
+    let cache = tempfile::Builder::new().prefix("a b").tempdir().unwrap();
+    let cases = [
+        ("absent-program", None, "absent-program"),
+        ("true", Some(("TALLOW_CONF", "slak:1")), "slak"),
+        (
+            "true",
+            Some(("XDG_CACHE_HOME", cache.path().to_str().unwrap())),
+            "XDG_CACHE_HOME",
+        ),
+    ];
+    for (program, variable, cause) in cases {
+        let (run, _) = simulate(tallow(["run", "--", program]).envs(variable));
+        let message = run.expect_status(2).stderr;
+        assert!(message.contains(cause), "{message}");
+    }
+}
