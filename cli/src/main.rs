@@ -32,6 +32,12 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    if let Some(compiled) = sim::burn::wrap_rustc() {
+        return compiled.unwrap_or_else(|error| {
+            Output::new(false).error(&error);
+            Status::Failed.into()
+        });
+    }
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,

@@ -14,6 +14,7 @@ use tallow_sim::{Settings, Simulation, Work};
 
 use super::Status;
 use crate::output::Output;
+use crate::sim::burn;
 use crate::sim::toolkit::{self, Toolkit};
 use crate::sim::verdict::{Allowance, Verdict};
 
@@ -104,12 +105,15 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let report_file = report_file.transpose()?;
 
     let simulation = Simulation::new(&args.settings())?;
-    let toolkit = Toolkit::install(&tallow_sim::cache_directory()?, simulation.libraries())?;
+    let cache = tallow_sim::cache_directory()?;
+    let toolkit = Toolkit::install(&cache, simulation.libraries())?;
     let target = toolkit::target_directory(args.target_dir.as_deref())?;
+    let links = tempfile::tempdir().context("cannot make a temporary folder")?;
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     command.envs(toolkit.environment(&target)?);
+    command.envs(burn::environment(links.path())?);
     simulation.apply(&mut command);
     if output.is_json() {
         command.stdout(io::stderr());

@@ -1,5 +1,6 @@
 //! What `tallow sim` adds to the simulated driver: a build without a toolkit, and a verdict.
 
+pub mod burn;
 pub mod nvcc;
 pub mod toolkit;
 pub mod verdict;
