@@ -24,7 +24,8 @@ fn unordered_reuse_is_caught_whenever_work_finishes() {
 
 #[test]
 fn every_kind_of_order_permits_reuse() {
-    let orders: [fn(Sim, Cuda, u64, Stream, Stream); 6] = [
+    type Order = fn(Sim, Cuda, u64, Stream, Stream);
+    let orders: [Order; 6] = [
         |_, cuda, _, first, second| fence(cuda, first, second),
         |_, cuda, _, first, _| cuda.synchronize(first).unwrap(),
         |_, cuda, _, _, _| cuda.synchronize_context().unwrap(),
