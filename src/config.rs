@@ -48,7 +48,7 @@ impl Default for Config {
         Self {
             enabled: true,
             policy: Policy {
-                slack: Size::percent(2.0),
+                slack: Size::percent(2.5),
                 headroom: None,
                 limit: None,
             },

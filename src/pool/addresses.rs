@@ -4,28 +4,33 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// A new stretch leaves this share of the range for the one below it to grow into.
-const ROOM_TO_GROW: u64 = 256;
+const ROOM_TO_GROW: u64 = 1024;
 
 pub(super) struct Holes {
     /// The end of each hole by its start. No two touch.
     ends: BTreeMap<u64, u64>,
-    spacing: u64,
+    /// Stretches are spread out below this, and packed above it, so that a huge block finds room.
+    middle: u64,
+    unmapped: u64,
+    length: u64,
     granule: u64,
 }
 
 impl Holes {
     pub(super) fn new(addresses: Option<Range<u64>>, granule: u64) -> Self {
-        let length = addresses
-            .as_ref()
-            .map_or(0, |range| range.end - range.start);
+        let Range { start, end } = addresses.clone().unwrap_or_default();
         Self {
-            ends: addresses
-                .map(|range| (range.start, range.end))
-                .into_iter()
-                .collect(),
-            spacing: length / ROOM_TO_GROW,
+            ends: addresses.map(|_| (start, end)).into_iter().collect(),
+            middle: start.midpoint(end),
+            unmapped: end - start,
+            length: end - start,
             granule,
         }
+    }
+
+    /// Whether aliases should make way.
+    pub(super) fn are_scarce(&self) -> bool {
+        self.unmapped < self.length / 2
     }
 
     /// How many unmapped bytes start at `address`, where a mapping ends.
@@ -33,11 +38,18 @@ impl Holes {
         self.ends.get(&address).map_or(0, |end| end - address)
     }
 
-    /// Where to start a new stretch of `size` bytes: in the largest hole, so that it can grow.
+    /// Where to start a new stretch of `size` bytes.
     pub(super) fn find(&self, size: u64) -> Option<u64> {
-        let (start, end) = self.ends.iter().max_by_key(|&(start, end)| end - start)?;
-        let spare = (end - start).checked_sub(size)?;
-        Some(start + self.spacing.min(spare / 16) / self.granule * self.granule)
+        let lower = self.ends.range(..self.middle);
+        let spare = lower.filter_map(|(&start, &end)| {
+            Some(((end.min(self.middle) - start).checked_sub(size)?, start))
+        });
+        if let Some((spare, start)) = spare.max() {
+            let spacing = (self.length / ROOM_TO_GROW).min(spare / 4);
+            return Some(start + spacing / self.granule * self.granule);
+        }
+        let (&start, _) = self.ends.iter().find(|&(start, end)| end - start >= size)?;
+        Some(start)
     }
 
     /// `range` must lie within one hole.
@@ -45,6 +57,7 @@ impl Holes {
         let (&start, &end) = self.ends.range(..=range.start).next_back().expect("a hole");
         assert!(range.end <= end, "{range:x?} is mapped already");
         self.ends.remove(&start);
+        self.unmapped -= range.end - range.start;
         for rest in [start..range.start, range.end..end] {
             if !rest.is_empty() {
                 self.ends.insert(rest.start, rest.end);
@@ -53,6 +66,7 @@ impl Holes {
     }
 
     pub(super) fn give_back(&mut self, range: Range<u64>) {
+        self.unmapped += range.end - range.start;
         let end = self.ends.remove(&range.end).unwrap_or(range.end);
         let start = match self.ends.range(..range.start).next_back() {
             Some((&start, &below_end)) if below_end == range.start => start,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::growth::{self, Budget, Filling};
 use super::lane::Loan;
 use super::pages::PageTable;
-use super::placement::{self, Window};
+use super::placement::{self, Need, Window};
 use super::survey::{IdlePage, Survey};
 use super::transfer::Plan;
 use super::{Card, Event, Lane, Patience, Ticket};
@@ -17,6 +17,8 @@ use crate::heap::{Arena, Request};
 
 /// A callback that keeps claiming success must not hang the program.
 const MAX_RESCUES: usize = 64;
+/// A smaller block would waste too much of its last page in a place of its own.
+const OWN_PLACE: u64 = 8 << 20;
 
 /// Why a request was not served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +139,9 @@ impl Card {
             return Ok(Some(address));
         }
         let memory = &*self.backend.enter()?;
+        if table.holes.are_scarce() {
+            table.discard_aliases(&lane.pool);
+        }
         // Litter that cannot be cleared now is tried again at the next miss.
         let _ = self.clear_litter(table, memory);
         self.prune_lanes(table);
@@ -224,7 +229,7 @@ impl Card {
             if table.repeats.is_worth_aligning(request.size(), granule) && survey.idle.is_empty() {
                 spots.retain(|spot| spot.range.start.is_multiple_of(granule));
             }
-            placement::add_page_spots(&mut spots, table, &survey.idle);
+            let spots = placement::all_spots(spots, table, &survey.idle);
             lay_out(table, &spots, &survey.idle, request.size(), budget)
         } else {
             lay_out_unmapped(&survey.idle, request.size(), budget)
@@ -252,9 +257,17 @@ impl Card {
         let high_water = book.high_water.max(allocated + request.size());
         let granule = self.abilities().granule;
         let mut budget = Budget::new(self.slack, high_water, book.reserved, room, granule);
-        if is_pressed {
-            budget.slack = 0;
-        } else if table.repeats.is_thrashing(request.size(), allocated) {
+        if table.leaving() > 0 {
+            budget.advance = 0;
+        }
+        // Finished pages can be traded without growing.
+        lane.ticket().poll();
+        let is_shared = self.lanes_of(Some(&lane.pool)).len() > 1;
+        if !is_pressed
+            && table
+                .repeats
+                .is_thrashing(request.size(), allocated, is_shared)
+        {
             budget.slack = room;
         }
         Ok((budget, allocated))
@@ -383,7 +396,23 @@ fn lay_out(
     // The last page may reach past the block's end by nearly its whole size.
     let largest = idle.iter().map(IdlePage::size).max().unwrap_or(0);
     let margin = budget.map_or(0, |budget| largest.max(budget.granule));
-    let choose = |margin| placement::choose_window(spots, idle.len(), &table.holes, size, margin);
+    // A block that is made of moved pages is likely to come back a little larger, as a KV cache
+    // does. At a place of its own it can then be lengthened instead of being moved again.
+    let will_move = budget.is_some_and(|budget| size > budget.slack.max(OWN_PLACE))
+        && idle.iter().map(IdlePage::size).sum::<u64>() >= size / 2;
+    let least = if will_move { size / 5 } else { 0 };
+    let choose = |margin| {
+        placement::choose_window(
+            spots,
+            idle.len(),
+            &table.holes,
+            Need {
+                size,
+                least,
+                margin,
+            },
+        )
+    };
     let window = choose(margin).or_else(|| choose(0).filter(|_| idle.is_empty()))?;
     if window.lacking == 0 {
         return Some((window, Filling::default()));
@@ -394,8 +423,7 @@ fn lay_out(
         is_spare[index] = false;
     }
     let spare = (0..idle.len()).filter(|&index| is_spare[index]);
-    let spare = spare.map(|index| (idle[index].size(), index)).collect();
-    let filling = growth::fill(window.lacking, spare, budget)?;
+    let filling = growth::fill(window.lacking, idle, spare, budget)?;
     Some((window, filling))
 }
 

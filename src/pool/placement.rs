@@ -23,6 +23,15 @@ pub(super) struct Spot {
     pub(super) page: Option<usize>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Need {
+    pub(super) size: u64,
+    /// A shorter window is not worth lengthening.
+    pub(super) least: u64,
+    /// How far the last page may reach past the block.
+    pub(super) margin: u64,
+}
+
 /// The start of a block, as far as it is mapped already.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Window {
@@ -43,7 +52,7 @@ pub(super) fn own_spots(table: &PageTable, heap: &Heap, arena: Arena, granule: u
         .filter(|block| block.arena == arena)
     {
         let mut rest = block.range.clone();
-        for (home, _) in table.within(block.range) {
+        for home in table.within(block.range).map(|mapping| &mapping.range) {
             if rest.start < home.start {
                 add(rest.start..home.start);
             }
@@ -62,27 +71,42 @@ pub(super) fn own_spots(table: &PageTable, heap: &Heap, arena: Arena, granule: u
     spots
 }
 
-/// Adds every place where an idle page is mapped, and puts all spots in address order.
-pub(super) fn add_page_spots(spots: &mut Vec<Spot>, table: &PageTable, idle: &[IdlePage]) {
-    for (index, page) in idle.iter().enumerate() {
-        let aliases = table.pages[&page.home.start].aliases.iter();
-        let addresses = aliases.map(|alias| alias.address).chain([page.home.start]);
-        spots.extend(addresses.map(|address| Spot {
-            range: address..address + page.size(),
-            page: Some(index),
-        }));
+/// The lane's `own` spots and every place where an idle page is mapped, in address order.
+pub(super) fn all_spots(mut own: Vec<Spot>, table: &PageTable, idle: &[IdlePage]) -> Vec<Spot> {
+    own.sort_unstable_by_key(|spot| (spot.range.start, spot.range.end));
+    if idle.is_empty() {
+        return own;
     }
-    spots.sort_unstable_by_key(|spot| (spot.range.start, spot.range.end));
+    let mut indices = vec![None; table.numbers()];
+    for (index, page) in idle.iter().enumerate() {
+        indices[page.number] = Some(index);
+    }
+    let mut spots = Vec::with_capacity(own.len() + 4 * idle.len());
+    let mut own = own.into_iter().peekable();
+    for mapping in table.mappings() {
+        if let page @ Some(_) = indices[mapping.page] {
+            let range = mapping.range.clone();
+            spots.extend(std::iter::from_fn(|| {
+                own.next_if(|spot| spot.range.start <= range.start)
+            }));
+            spots.push(Spot { range, page });
+        }
+    }
+    spots.extend(own);
+    spots
 }
 
-/// The shortest window that holds `size` bytes. Failing that, the longest that can be lengthened
-/// by what it lacks and `margin` more, or an empty one at a new place.
+/// The shortest window that holds the block. Failing that, the longest that can be lengthened, or
+/// an empty one at a new place.
 pub(super) fn choose_window(
     spots: &[Spot],
     page_count: usize,
     holes: &Holes,
-    size: u64,
-    margin: u64,
+    Need {
+        size,
+        least,
+        margin,
+    }: Need,
 ) -> Option<Window> {
     let length = |window: &[Spot]| window[window.len() - 1].range.end - window[0].range.start;
     let (mut whole, mut partial): (Option<&[Spot]>, Option<&[Spot]>) = (None, None);
@@ -92,7 +116,8 @@ pub(super) fn choose_window(
             if whole.is_none_or(|best| length(window) < length(best)) {
                 whole = Some(window);
             }
-        } else if partial.is_none_or(|best| length(window) > length(best))
+        } else if length(window) >= least
+            && partial.is_none_or(|best| length(window) > length(best))
             && holes.after(end) >= size - length(window) + margin
         {
             partial = Some(window);
@@ -149,7 +174,16 @@ mod tests {
             .cloned()
             .map(|(range, page)| Spot { range, page })
             .collect();
-        choose_window(&spots, 3, &Holes::new(Some(hole), 10), size, 0).unwrap()
+        choose_window(
+            &spots,
+            3,
+            &Holes::new(Some(hole), 10),
+            Need {
+                size,
+                ..Need::default()
+            },
+        )
+        .unwrap()
     }
 
     #[test]

@@ -139,8 +139,10 @@ impl Card {
             return;
         }
         let mut table = self.table.lock();
-        table.litter.clear();
-        for home in std::mem::take(&mut table.pages).into_keys() {
+        for home in std::mem::replace(&mut *table, PageTable::new(self.abilities()))
+            .pages
+            .into_keys()
+        {
             self.clear_owner(home);
         }
         for lane in self.lanes().iter() {
@@ -232,7 +234,7 @@ impl Card {
         for claim in survey.claim(&chosen) {
             self.clear_owner(claim.home.start);
             let is_mapped = self.abilities().addresses.is_some();
-            table.discard(claim.home.start, is_mapped, &claim.lane.pool);
+            table.discard(claim.home.start, is_mapped, None, &claim.lane.pool);
         }
         released
     }
@@ -249,17 +251,17 @@ impl Card {
         let mut result = Ok(());
         let PageTable { litter, holes, .. } = table;
         litter.retain(|litter| {
+            if litter.users().is_some_and(|users| !users.is_finished()) {
+                return true;
+            }
             let (call, pool, size) = match litter {
-                Litter::Mapping {
-                    users: Some(users), ..
-                } if !users.is_finished() => return true,
                 Litter::Mapping { range, pool, .. } => {
                     let call = memory.unmap(range.clone());
                     (call.map(|()| holes.give_back(range.clone())), pool, None)
                 }
-                Litter::Page { handle, size, pool } => {
-                    (memory.release(*handle, *size), pool, Some(*size))
-                }
+                Litter::Page {
+                    handle, size, pool, ..
+                } => (memory.release(*handle, *size), pool, Some(*size)),
             };
             self.ledger.lock().enter(pool, |book| {
                 book.driver_calls += 1;

@@ -12,12 +12,29 @@ use crate::sync::MutexGuard;
 #[derive(Clone, Debug)]
 pub(super) struct IdlePage {
     pub(super) home: Range<u64>,
+    pub(super) is_finished: bool,
+
+    /// Its number in the page table.
+    pub(super) number: usize,
     arena: Arena,
     epoch: u64,
     donor: usize,
 }
 
 impl IdlePage {
+    #[cfg(test)]
+    pub(super) fn of_size(size: u64, is_finished: bool) -> Self {
+        Self {
+            home: 0..size,
+            is_finished,
+
+            number: 0,
+            arena: Arena::Large,
+            epoch: 0,
+            donor: 0,
+        }
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.home.end - self.home.start
     }
@@ -27,6 +44,7 @@ impl IdlePage {
 pub(super) struct Survey<'a> {
     donors: Vec<(&'a Arc<Lane>, MutexGuard<'a, Cache>)>,
     pub(super) idle: Vec<IdlePage>,
+
     granule: u64,
 }
 
@@ -44,6 +62,7 @@ impl<'a> Survey<'a> {
         Self {
             donors: Vec::new(),
             idle: Vec::new(),
+
             granule,
         }
     }
@@ -57,11 +76,15 @@ impl<'a> Survey<'a> {
         epoch: u64,
     ) {
         let (donor, found) = (self.donors.len(), self.idle.len());
+        let finished = cache.timeline.finished();
         for block in cache.heap.free_blocks(self.granule) {
             if block.epoch <= epoch {
                 self.idle
-                    .extend(table.within(block.range).map(|(home, _)| IdlePage {
-                        home,
+                    .extend(table.within(block.range).map(|mapping| IdlePage {
+                        home: mapping.range.clone(),
+                        is_finished: block.epoch <= finished,
+
+                        number: mapping.page,
                         arena: block.arena,
                         epoch: block.epoch,
                         donor,

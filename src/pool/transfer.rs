@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::growth::Filling;
-use super::pages::{Litter, Page, PageTable};
+use super::pages::{Litter, PageTable};
 use super::placement::Window;
 use super::survey::{Claim, Survey};
 use super::timeline::merge_ticket;
@@ -22,6 +22,8 @@ pub(super) struct Plan {
     created: Vec<u64>,
     /// Where the moved and the new pages go.
     fresh: Range<u64>,
+    /// Idle pages that go back to the driver.
+    traded: Vec<Claim>,
 }
 
 /// Driver calls made so far, to be kept or undone.
@@ -41,8 +43,11 @@ impl Plan {
             homes.push(end);
             end += survey.idle[index].size();
         }
+        chosen.extend(filling.traded);
+        let mut claims = survey.claim(&chosen);
         Self {
-            reused: survey.claim(&chosen).into_iter().zip(homes).collect(),
+            traded: claims.split_off(homes.len()),
+            reused: claims.into_iter().zip(homes).collect(),
             moved: filling.moved.len(),
             fresh: window.end..end + filling.created.iter().sum::<u64>(),
             created: filling.created,
@@ -58,9 +63,22 @@ impl Card {
         memory: Option<&dyn Memory>,
         lane: &Arc<Lane>,
         request: Request,
-        plan: Plan,
+        mut plan: Plan,
     ) -> Outcome<Option<u64>> {
         let can_map = self.abilities().addresses.is_some();
+        if let Some(memory) = memory.filter(|_| !plan.traded.is_empty()) {
+            for claim in plan.traded.drain(..) {
+                self.clear_owner(claim.home.start);
+                table.discard(
+                    claim.home.start,
+                    can_map,
+                    Some(claim.users),
+                    &claim.lane.pool,
+                );
+            }
+            // First, so that the pool does not grow. If it fails, the card may still have room.
+            let _ = self.clear_litter(table, memory);
+        }
         let memory = memory.filter(|_| !plan.fresh.is_empty());
         let mut progress = Progress::default();
         let prepared = memory
@@ -174,15 +192,7 @@ impl Card {
             } else {
                 handle.0
             };
-            let aliases = Vec::new();
-            table.pages.insert(
-                home,
-                Page {
-                    handle,
-                    size,
-                    aliases,
-                },
-            );
+            table.insert(home, handle, size);
             own(home..home + size);
             next += size;
         }
@@ -233,6 +243,7 @@ impl Progress {
             table.litter.push(Litter::Page {
                 handle,
                 size,
+                users: None,
                 pool: pool(),
             });
         }

@@ -30,3 +30,54 @@ fn so_does_a_large_card_beside_a_model() {
         rig.allocate(30 * GIB);
     });
 }
+
+#[test]
+fn a_loop_that_must_move_pages_stops_calling_the_driver() {
+    run(card(8 * GIB).contents(false), |rig| {
+        let step = || {
+            let parts: Vec<_> = (0..16)
+                .map(|part| rig.allocate((40 + part) * MIB))
+                .collect();
+            let kept = rig.thin_out(&parts);
+            rig.free(rig.allocate(350 * MIB));
+            kept.into_iter().for_each(|block| rig.free(block));
+        };
+        (0..10).for_each(|_| step());
+        let calls = rig.sim.memory_calls();
+        (0..50).for_each(|_| step());
+        assert_eq!(rig.sim.memory_calls(), calls);
+        assert!(rig.device.stats().reuse.pages_moved > 0);
+    });
+}
+
+#[test]
+fn a_growing_cache_stays_tight_and_moves_few_pages() {
+    run(card(80 * GIB).contents(false), |rig| {
+        rig.allocate(2 * GIB);
+        let mut layers = [0; 8];
+        for token in 1..=400 {
+            for layer in &mut layers {
+                let longer = rig.allocate(token * 128 * 1024);
+                rig.free(std::mem::replace(layer, longer));
+            }
+        }
+        let stats = rig.device.stats();
+        assert!(
+            stats.reserved.peak <= stats.allocated.peak * 104 / 100,
+            "{stats}"
+        );
+        assert!(stats.reuse.pages_moved < 400, "{stats}");
+    });
+}
+
+#[test]
+fn a_model_loads_in_few_pages() {
+    run(card(80 * GIB).contents(false), |rig| {
+        for _ in 0..32 {
+            for mib in [32, 32, 32, 32, 86, 86, 86] {
+                rig.allocate(mib * MIB);
+            }
+        }
+        assert!(rig.sim.driver_time().as_millis() < 100);
+    });
+}

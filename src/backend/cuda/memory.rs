@@ -19,8 +19,9 @@ use crate::heap::MAX_BYTES;
 /// The granule of every card seen so far.
 const USUAL_GRANULE: u64 = 2 << 20;
 /// Addresses cost nothing, and spare ones let a moved page stay mapped where it was.
-const ADDRESSES_PER_BYTE: u64 = 8;
-const ADDRESSES_WANTED: u64 = 64 << 30;
+const ADDRESSES_PER_BYTE: u64 = 32;
+/// Sixteen cards then take half of a process's addresses.
+const ADDRESSES_WANTED: Range<u64> = 64 << 30..4 << 40;
 const ADDRESSES_NEEDED: u64 = 256 << 20;
 
 pub(crate) struct CudaBackend {
@@ -172,7 +173,9 @@ impl Bound<'_> {
         let capacity = self.backend.abilities.capacity;
         let wanted = capacity
             .saturating_mul(ADDRESSES_PER_BYTE)
-            .clamp(ADDRESSES_WANTED, MAX_BYTES)
+            .clamp(ADDRESSES_WANTED.start, ADDRESSES_WANTED.end)
+            .max(capacity.saturating_mul(2))
+            .min(MAX_BYTES)
             .next_power_of_two();
         let mut size = wanted;
         loop {
