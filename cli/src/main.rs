@@ -3,8 +3,12 @@
 mod commands;
 mod files;
 mod output;
+mod page;
 mod preload;
+mod replay;
 mod sim;
+mod trace;
+mod trace_file;
 
 use std::process::ExitCode;
 

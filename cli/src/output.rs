@@ -6,6 +6,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,6 +15,8 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
 /// For a good verdict.
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+
+const WARNING: Style = AnsiColor::Yellow.on_default().bold();
 
 /// Prints for people, or for programs under `--json`.
 pub struct Output {
@@ -48,6 +51,23 @@ impl Output {
     pub fn note(&self, text: impl Display) {
         // A failure of standard error cannot be reported anywhere.
         let _ = writeln!(anstream::stderr(), "{text}");
+    }
+
+    /// Tells the user of something that was left out or assumed.
+    pub fn warning(&self, text: impl Display) {
+        self.note(format_args!("{WARNING}warning:{WARNING:#} {text}"));
+    }
+
+    /// A progress bar, drawn only on a terminal and wiped when it is dropped.
+    pub fn progress(&self, task: &'static str, length: Option<u64>) -> ProgressBar {
+        let (bar, template) = match length {
+            Some(length) => (ProgressBar::new(length), "{msg:>10} {bar:40} {percent:>3}%"),
+            None => (ProgressBar::no_length(), "{msg:>10} {spinner}"),
+        };
+        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+        bar.with_style(style)
+            .with_message(task)
+            .with_finish(ProgressFinish::AndClear)
     }
 
     /// Prints the error that ended a command, with its causes.

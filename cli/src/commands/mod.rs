@@ -2,7 +2,10 @@
 //! function. An `Err` from `run` means bad input; every other outcome is a [`Status`].
 
 mod completions;
+mod export;
 mod plan;
+mod replay;
+mod report;
 mod run;
 mod sim;
 mod sim_nvcc;
@@ -10,6 +13,7 @@ mod sim_nvcc;
 use std::process::ExitCode;
 
 use crate::output::Output;
+use crate::replay::worker;
 
 /// What the program was asked to do.
 #[derive(clap::Subcommand)]
@@ -18,6 +22,11 @@ pub enum Command {
     SimNvcc(sim_nvcc::Args),
     Run(run::Args),
     Plan(plan::Args),
+    Replay(replay::Args),
+    #[command(hide = true)]
+    ReplayWorker(worker::Args),
+    Report(report::Args),
+    Export(export::Args),
     Completions(completions::Args),
 }
 
@@ -28,6 +37,10 @@ impl Command {
             Self::SimNvcc(args) => sim_nvcc::run(args, output),
             Self::Run(args) => run::run(args, output),
             Self::Plan(args) => plan::run(args, output),
+            Self::Replay(args) => replay::run(args, output),
+            Self::ReplayWorker(args) => worker::run(args, output),
+            Self::Report(args) => report::run(args, output),
+            Self::Export(args) => export::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }
     }

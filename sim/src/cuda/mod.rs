@@ -13,6 +13,7 @@ macro_rules! wrappers {
             $(#[$doc])*
             #[doc = concat!("Calls `", stringify!($function), "`.")]
             #[allow(unused_parens)]
+            #[inline]
             pub fn $method(&self, $($name: $kind),*) -> Result<($($result)?), $crate::Code> {
                 $(let mut $out = <$result>::default();)?
                 // SAFETY: each pointer is to a local or an argument of the type that it must have.

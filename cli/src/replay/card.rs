@@ -1,0 +1,57 @@
+//! The simulated card of a worker, with tallow in front of it.
+
+// The hook's entry points are C functions.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tallow_sim::cuda::Cuda;
+use tallow_sim::{Settings, Sim, Work};
+
+use super::Job;
+
+#[derive(Clone, Copy)]
+pub struct Card {
+    pub sim: Sim,
+    /// The driver as a program that links tallow sees it.
+    pub cuda: Cuda,
+}
+
+impl Card {
+    /// Loads the driver and installs tallow, which can be done once in a process.
+    pub fn open(job: &Job) -> Result<Self> {
+        let settings = Settings::new()
+            .cards([job.capacity])
+            .contents(false)
+            .watch_blocks(job.holds_work)
+            .work(if job.holds_work {
+                Work::UntilWaited
+            } else {
+                Work::Immediate
+            });
+        let sim = Sim::load(&settings)?;
+        tallow::install()?;
+        let entry_point = |name: &std::ffi::CStr| {
+            let entry = tallow::entry_points()
+                .iter()
+                .find(|(known, _)| *known == name);
+            entry.map(|&(_, address)| address)
+        };
+        // SAFETY: each entry point has the signature of the driver's function of that name.
+        let cuda = unsafe { sim.cuda().through(entry_point) };
+        cuda.bind(0)?;
+        Ok(Self { sim, cuda })
+    }
+}
+
+/// The processor time that this thread has used, which other programs do not disturb.
+pub fn thread_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid for writing.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

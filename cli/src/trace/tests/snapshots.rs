@@ -1,0 +1,153 @@
+use serde_json::Value;
+
+use super::*;
+use crate::trace::{Format, limits, perfetto, pytorch};
+
+#[test]
+fn blocks_and_segments_older_than_the_history_count() {
+    let trace = parse(SNAPSHOT);
+    assert_eq!(outline(&trace), "+10@0 +300@0 +2000@0 -10@0");
+    let peak = trace.peak().level;
+    assert_eq!(
+        (trace.format, peak.live, peak.reserved),
+        (Format::PyTorch, 2310, 4096 + 8192)
+    );
+}
+
+#[test]
+fn the_owner_is_the_innermost_frame_outside_libraries() {
+    let trace = parse(SNAPSHOT);
+    assert_eq!(
+        trace.owners.name(trace.blocks[0].owner).unwrap(),
+        "forward (model.py:39)"
+    );
+}
+
+#[test]
+fn a_pickle_that_python_wrote() {
+    // pickle.dumps({"device_traces": [[{"action": "alloc", "addr": 2**40, "size": 300}]]}, 4)
+    let file = b"\x80\x04\x95J\0\0\0\0\0\0\0}\x94\x8c\x0ddevice_traces\x94]\x94]\x94}\x94(\x8c\x06action\x94\
+        \x8c\x05alloc\x94\x8c\x04addr\x94\x8a\x06\0\0\0\0\0\x01\x8c\x04size\x94M,\x01uaas.";
+    let block = parse(file).blocks[0];
+    assert_eq!((block.address, block.bytes), (1 << 40, 300));
+}
+
+#[test]
+fn a_pickle_cannot_name_code() {
+    assert_refused(
+        b"\x80\x02cbuiltins\nprint\n)R.",
+        "byte 2 of the pickle: it asks to import or call Python code",
+    );
+    assert_refused(
+        b"\x80\x04\x8c\x08builtins\x8c\x05print\x93)R.",
+        "import or call Python code",
+    );
+}
+
+#[test]
+fn shared_values_are_not_expanded() {
+    // Each tuple holds the one before it twice: 2^200 values, if they were copied.
+    let doublings = b"q\0h\0\x86".repeat(200);
+    assert_refused([b"\x80\x02N", &doublings[..], b"."].concat(), "segment 0");
+    assert_refused(b"\x80\x02]q\0h\0a.", "segment 0");
+}
+
+#[test]
+fn snapshots_past_a_limit_are_refused() {
+    let deep = limits::NESTING + 1;
+    assert_refused(
+        [b"\x80\x02", &b"(".repeat(deep)[..]].concat(),
+        "nest deeper than the limit",
+    );
+    assert_refused("[".repeat(deep + 1), "nest deeper than the limit");
+    assert_refused(
+        b"\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\x7f",
+        "past the limit",
+    );
+    assert_refused(b"\x80\x04X\xff\xff\xff\x01abc", "cut off");
+}
+
+#[test]
+fn damage_is_reported_with_its_place() {
+    assert_refused(
+        SNAPSHOT.replace("\"size\": 2000", "\"size\": -1"),
+        "entry 1 in the history of device 0: `size` is -1",
+    );
+    assert_refused(&SNAPSHOT[..200], "line 4");
+    assert_refused(r#"{"traceEvents": []}"#, "not a PyTorch memory snapshot");
+}
+
+#[test]
+fn an_export_reads_back_as_the_same_history() {
+    for file in [RECORDING, SNAPSHOT] {
+        let trace = parse(file);
+        let mut json = Vec::new();
+        pytorch::write_json(&trace, &mut json).unwrap();
+        for copy in [parse(pickle(&trace)), parse(json)] {
+            assert_eq!(outline(&copy), outline(&trace));
+            assert_eq!(
+                (copy.device, copy.peak().level),
+                (trace.device, trace.peak().level)
+            );
+            let names = |trace: &Trace| -> Vec<_> {
+                trace
+                    .live_blocks(trace.peak().events)
+                    .iter()
+                    .map(|block| (block.address, trace.owners.name(block.owner)))
+                    .collect()
+            };
+            assert_eq!(names(&copy), names(&trace));
+        }
+    }
+}
+
+#[test]
+fn exported_blocks_tile_their_segment() {
+    let mut json = Vec::new();
+    pytorch::write_json(&parse(RECORDING), &mut json).unwrap();
+    let snapshot: Value = serde_json::from_slice(&json).unwrap();
+    let blocks = snapshot["segments"][0]["blocks"].as_array().unwrap();
+    let tiles: Vec<_> = blocks
+        .iter()
+        .map(|block| {
+            (
+                block["state"].as_str().unwrap(),
+                block["size"].as_u64().unwrap(),
+            )
+        })
+        .collect();
+    assert_eq!(
+        tiles,
+        [
+            ("inactive", 1024),
+            ("active_allocated", 3072),
+            ("inactive", (2 << 20) - 4096)
+        ]
+    );
+}
+
+#[test]
+fn perfetto_gets_counters_and_closed_slices() {
+    let mut json = Vec::new();
+    perfetto::write(&parse(RECORDING), &mut json).unwrap();
+    let file: Value = serde_json::from_slice(&json).unwrap();
+    let events = || file["traceEvents"].as_array().unwrap().iter();
+    let live: Vec<_> = events()
+        .filter(|event| event["name"] == "live")
+        .map(|event| &event["args"]["bytes"])
+        .collect();
+    assert_eq!(live, [1000, 4000, 3000]);
+    for phase in ["b", "e"] {
+        let names: Vec<_> = events()
+            .filter(|event| event["ph"] == phase)
+            .map(|event| &event["name"])
+            .collect();
+        assert_eq!(names, ["app::load (main.rs:12)", "cache, \"hot\""]);
+    }
+    assert_eq!(
+        events()
+            .filter(|event| event["name"] == "out of memory")
+            .count(),
+        1
+    );
+}
