@@ -61,7 +61,7 @@ fn on_simulated_card(project: &Project) -> anyhow::Result<()> {
     let run = |title, conf| {
         let sim = project
             .sim()?
-            .args(["--gpu=24GiB", "--report"])
+            .args(["--gpu=24GiB", "--sizes-only", "--report"])
             .arg(&report);
         let sim = sim.arg("--").arg(&app).env("TALLOW_CONF", conf);
         step(title, || Ok(sim.quiet().run()?))?;

@@ -1,5 +1,6 @@
 //! The checkout, and the groups in which its packages are built.
 
+use std::cell::OnceCell;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -47,6 +48,7 @@ pub struct Project {
     /// Its working directory is the root of the checkout.
     pub shell: Shell,
     pub target: PathBuf,
+    program: OnceCell<PathBuf>,
 }
 
 impl Project {
@@ -58,13 +60,23 @@ impl Project {
         let metadata: Value = serde_json::from_str(&metadata)?;
         let target = metadata["target_directory"].as_str();
         let target = target.context("cargo named no target directory")?.into();
-        Ok(Self { shell, target })
+        Ok(Self {
+            shell,
+            target,
+            program: OnceCell::new(),
+        })
     }
 
-    /// Builds the `tallow` program and starts a `tallow sim` command line with it.
+    /// Builds the `tallow` program if need be, and starts a `tallow sim` command line with it.
     pub fn sim(&self) -> anyhow::Result<Cmd<'_>> {
-        let build = cmd!(self.shell, "cargo build --package=tallow-cli");
-        let program = executable(build, "tallow")?;
+        let program = match self.program.get() {
+            Some(program) => program,
+            None => {
+                let build = cmd!(self.shell, "cargo build --package=tallow-cli");
+                let built = executable(build, "tallow")?;
+                self.program.get_or_init(|| built)
+            }
+        };
         Ok(cmd!(self.shell, "{program} sim"))
     }
 

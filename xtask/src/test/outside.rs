@@ -25,9 +25,11 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
     let repository = target.join("outside-repository");
     commit_working_tree(project, &repository)?;
     let url = format!("file://{}", repository.display());
+    // In the usual target directory cargo would take the checkout's own build for this one.
+    let install_builds = target.join("outside-install");
     cmd!(shell, "cargo install tallow-cli --git {url} --debug")
         .args([Path::new("--root"), scratch])
-        .args([Path::new("--target-dir"), target])
+        .args([Path::new("--target-dir"), &install_builds])
         .run()?;
 
     let app = scratch.join("app");
@@ -39,10 +41,13 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
     // A target directory that has candle in it already saves minutes.
     let builds = target.join("tallow-sim");
     let tallow = scratch.join("bin/tallow");
-    cmd!(shell, "{tallow} sim --gpu 24GiB --report report.json")
-        .args([Path::new("--target-dir"), &builds])
-        .args(["--", "cargo", "run", "--offline", "--features=tallow"])
-        .run()?;
+    cmd!(
+        shell,
+        "{tallow} sim --gpu 24GiB --sizes-only --report report.json"
+    )
+    .args([Path::new("--target-dir"), &builds])
+    .args(["--", "cargo", "run", "--offline", "--features=tallow"])
+    .run()?;
     check(&serde_json::from_str(&shell.read_file("report.json")?)?)
 }
 
