@@ -39,7 +39,7 @@ pub struct Report {
     pub violations: Vec<Violation>,
     /// Launches whose arguments the race detector could not read.
     pub unknown_launches: u64,
-    /// Whether a card refused a request for lack of memory.
+    /// Whether a card, or tallow on it, refused a request for lack of memory.
     pub out_of_memory: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Tells the simulated driver where blocks begin and end, so that it can judge their reuse.
+//! Tells the simulated driver where blocks begin and end, so that it can judge their reuse, and when
+//! a request is refused, which it would otherwise never learn.
 
 #![allow(unsafe_code)]
 
@@ -10,6 +11,7 @@ use crate::pool::{Account, Card, Event, Observer};
 struct RaceDetector {
     begin: extern "C" fn(address: u64, bytes: u64),
     end: extern "C" fn(address: u64),
+    refused: extern "C" fn(),
 }
 
 /// Does nothing on a real driver, which lacks these functions.
@@ -18,8 +20,10 @@ pub(super) fn watch(card: &Card) {
         c"tallow_sim_watches_blocks",
         c"tallow_sim_block_begin",
         c"tallow_sim_block_end",
+        c"tallow_sim_block_refused",
     ];
-    let [Some(is_watching), Some(begin), Some(end)] = symbols.map(driver_symbol) else {
+    let [Some(is_watching), Some(begin), Some(end), Some(refused)] = symbols.map(driver_symbol)
+    else {
         return;
     };
     // SAFETY: these are the simulated driver's signatures, and any argument is safe.
@@ -28,6 +32,7 @@ pub(super) fn watch(card: &Card) {
         let detector = RaceDetector {
             begin: transmute::<usize, extern "C" fn(u64, u64)>(begin),
             end: transmute::<usize, extern "C" fn(u64)>(end),
+            refused: transmute::<usize, extern "C" fn()>(refused),
         };
         (
             transmute::<usize, extern "C" fn() -> i32>(is_watching),
@@ -44,6 +49,7 @@ impl Observer for RaceDetector {
         match event {
             Event::Allocated { block, .. } => (self.begin)(block.address, block.size),
             Event::Freed { block, .. } => (self.end)(block.address),
+            Event::OutOfMemory(_) => (self.refused)(),
             _ => {}
         }
     }

@@ -42,6 +42,14 @@ extern "C" fn tallow_sim_block_end(address: u64) {
     }
 }
 
+/// An allocator that knows the card to be full fails a request without asking the driver.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_block_refused() {
+    if let Some(mut call) = Call::unless_forked() {
+        call.journal.out_of_memory();
+    }
+}
+
 /// Queues a kernel with these pointers. If `tick` is not null, it is held until that is released.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tallow_sim_kernel(

@@ -46,6 +46,18 @@ fn a_refused_tensor_changes_nothing() {
     });
 }
 
+/// The verdict of `tallow sim` rests on this.
+#[test]
+fn the_simulated_driver_learns_of_a_refusal_that_was_tallows() {
+    simulated(Settings::new().cards([GIB]), |sim| {
+        let device = Device::new_cuda(0)?;
+        assert!(!sim.report().out_of_memory);
+        assert!(zeros(2 * GIB, &device).is_err());
+        assert!(sim.report().out_of_memory);
+        Ok(())
+    });
+}
+
 /// cuBLAS and the kernels' code take their memory from the driver, unseen by tallow.
 #[test]
 fn a_first_product_succeeds_on_a_card_full_of_idle_cache() {
