@@ -8,6 +8,7 @@ use crate::model::memory::Origin;
 use crate::model::pool::LAST_SWITCH;
 use crate::protocol::layout::{Access, Location, PageProperties, PoolProperties};
 use crate::protocol::{Code, Quirk};
+use crate::support::host::HostMemory;
 use crate::support::table::Handle;
 use crate::{Result, valid};
 
@@ -22,6 +23,12 @@ export! { Needs::Init, driver_status;
     fn cuMemHostAlloc | cuMemAllocHost_v2(call, address: Out<u64>, bytes: u64) {
         address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Pinned { context }))
     }
+    fn cuMemHostRegister_v2(call, address: u64, bytes: u64) {
+        valid(address != 0 && bytes > 0)?;
+        // SAFETY: the caller vouches for the memory until it unregisters it, which waits for work.
+        call.adopt_host_memory(unsafe { HostMemory::borrowed(address, bytes) }, bytes)
+    }
+    fn cuMemHostUnregister(call, address: u64) { free(call, address, true) }
     fn cuMemFreeHost(call, address: u64) { free(call, address, true) }
     fn cuMemHostGetDevicePointer_v2(call, device: Out<u64>, host: u64) {
         valid(call.region_at(host).is_some_and(|(_, r)| matches!(r.origin, Origin::Pinned { .. })))?;

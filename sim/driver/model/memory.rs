@@ -168,14 +168,32 @@ impl Driver {
             return Ok(0);
         }
         let memory = HostMemory::new(bytes).ok_or(Code::OUT_OF_MEMORY)?;
+        Ok(self.insert_host_region(memory, bytes, origin(context)))
+    }
+
+    /// Pins memory that stays the program's.
+    pub fn adopt_host_memory(&mut self, memory: HostMemory, bytes: u64) -> Result {
+        let context = self.current_context()?;
+        self.refuse_unsafe_call()?;
+        let start = memory.address();
+        let last = self
+            .regions
+            .range(..start.saturating_add(bytes))
+            .next_back();
+        valid(last.is_none_or(|(_, region)| region.end <= start))?;
+        self.insert_host_region(memory, bytes, Origin::Pinned { context });
+        Ok(())
+    }
+
+    fn insert_host_region(&mut self, memory: HostMemory, bytes: u64, origin: Origin) -> u64 {
         let address = memory.address();
         let physical = self.physical.insert(Physical {
             bytes,
             contents: Some(Contents::host(memory)),
             ..Physical::default()
         });
-        self.insert_region(address, physical, origin(context));
-        Ok(address)
+        self.insert_region(address, physical, origin);
+        address
     }
 
     /// The origin of the allocation that starts at `address`.
