@@ -22,6 +22,7 @@ const VARIABLE: &str = "TALLOW_CONF";
 pub struct Config {
     pub(crate) enabled: bool,
     pub(crate) policy: Policy,
+    pub(crate) overflow: Size,
     pub(crate) recycle_events: bool,
     pub(crate) captures: Captures,
 }
@@ -52,6 +53,7 @@ impl Default for Config {
                 headroom: None,
                 limit: None,
             },
+            overflow: Size::bytes(0),
             recycle_events: true,
             captures: Captures::default(),
         }
@@ -82,6 +84,13 @@ impl Config {
     /// behind tallow's back. Live blocks may still take it. A percentage is of the card.
     pub fn headroom(mut self, headroom: impl Into<Size>) -> Self {
         self.policy.headroom = Some(headroom.into());
+        self
+    }
+
+    /// How much host memory may stand in for each GPU's when that is full, so that a job slows
+    /// down instead of failing. A percentage is of the card. Default: none.
+    pub fn overflow(mut self, overflow: impl Into<Size>) -> Self {
+        self.overflow = overflow.into();
         self
     }
 
@@ -156,6 +165,7 @@ const KEYS: &[(&str, Setter)] = &[
     ("slack", |config, text| Ok(config.slack(size(text)?))),
     ("limit", |config, text| Ok(config.limit(size(text)?))),
     ("headroom", |config, text| Ok(config.headroom(size(text)?))),
+    ("overflow", |config, text| Ok(config.overflow(size(text)?))),
     ("recycle_events", |config, text| {
         Ok(config.recycle_events(switch(text)?))
     }),

@@ -25,5 +25,5 @@ pub use hook::{entries, entries::entry_points, shim};
 #[doc(hidden)]
 pub use install::install_preloaded;
 pub use install::{check, install};
-pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, Stats};
+pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, SleepError, Stats};
 pub use size::{Bytes, Size, SizeError, parse_size};

@@ -271,7 +271,7 @@ impl<A: Adapter> Device<A> {
         }
     }
 
-    fn lease_of(&self, pool: &Pool) -> Result<Option<Arc<Lease>>, Error> {
+    pub(crate) fn lease_of(&self, pool: &Pool) -> Result<Option<Arc<Lease>>, Error> {
         if pool.location() != self.memory_location() {
             return Err(Error::ForeignPool {
                 pool: pool.name().to_owned(),

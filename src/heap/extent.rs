@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::node::{Node, NodeId, State};
-use super::{Arena, FreeBlock, Heap, Held, MAX_BYTES};
+use super::{Arena, Block, FreeBlock, Heap, Held, MAX_BYTES};
 
 impl Heap {
     /// Takes in `range`, which it must not manage yet, as free since `epoch`.
@@ -19,6 +19,14 @@ impl Heap {
         let id = self.fill_gap(arena, range);
         self.nodes.insert_below(id, wall);
         self.release(Held(id), epoch);
+    }
+
+    /// Takes in `block`, whose addresses it must not manage yet, as live.
+    pub(crate) fn add_live(&mut self, arena: Arena, block: &Block) {
+        let id = self.fill_gap(arena, block.address..block.address + block.size);
+        let node = &mut self.nodes[id];
+        (node.state, node.stamp, node.label) = (State::Live, block.requested, block.label);
+        self.live.insert(&mut self.nodes, id);
     }
 
     /// Gives up `ranges`, which must be free, disjoint and in ascending order.

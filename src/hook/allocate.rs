@@ -127,7 +127,7 @@ fn card_covering(address: u64) -> Option<&'static Card> {
 }
 
 fn give_back(card: &Card, address: u64, users: &[std::sync::Arc<Timeline>]) -> Outcome {
-    if card.free(address, users) {
+    if card.free_awake_or_asleep(address, users) {
         return Ok(());
     }
     log::error!("no live block starts at {address:#x}: it was freed twice, or never allocated");

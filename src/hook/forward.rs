@@ -72,6 +72,24 @@ pub(super) unsafe fn allocate(
     if bytes > card.abilities().capacity {
         return call();
     }
+    let attempt = || {
+        // SAFETY: the call writes the address.
+        let outcome = unsafe { allocate_on(card, address, bytes, &call) };
+        Some(outcome).filter(|&outcome| outcome != Err(Status::OUT_OF_MEMORY))
+    };
+    let outcome = card.with_relief(card.default_pool(), bytes, attempt);
+    outcome.unwrap_or(Err(Status::OUT_OF_MEMORY))
+}
+
+/// # Safety
+///
+/// `call` must write to `address` when it succeeds.
+unsafe fn allocate_on(
+    card: &'static Card,
+    address: *mut u64,
+    bytes: u64,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
     if !card.admit_outside(bytes) {
         return Err(Status::OUT_OF_MEMORY);
     }

@@ -19,4 +19,5 @@ pub(crate) mod runtime;
 pub mod shim;
 mod simulator;
 pub(crate) mod streams;
+pub(crate) mod visit;
 mod waits;

@@ -9,10 +9,10 @@ use once_cell::sync::OnceCell;
 use super::choice::Choices;
 use super::entries::entry_points;
 use super::{route, shim, simulator};
-use crate::backend::cuda::{CudaBackend, Driver, capture};
+use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture};
 use crate::backend::{Outcome, Status};
-use crate::pool::Card;
-use crate::{Captures, Config, Error};
+use crate::pool::{Card, Policy};
+use crate::{Captures, Config, Error, Size};
 
 pub(crate) const MAX_DEVICES: usize = 64;
 
@@ -117,11 +117,33 @@ impl Runtime {
             let backend = CudaBackend::open(self.driver, device)?;
             let card = Card::new(device as usize, backend, self.config.policy);
             simulator::watch(&card);
+            self.open_overflow(&card);
             Ok(Gpu {
                 card,
                 choices: Choices::default(),
             })
         })
+    }
+
+    fn open_overflow(&self, card: &Card) {
+        let ordinal = card.ordinal();
+        let bytes = self.config.overflow.of(card.abilities().capacity);
+        if bytes == 0 {
+            return;
+        }
+        let policy = Policy {
+            headroom: Some(Size::bytes(0)),
+            limit: None,
+            ..self.config.policy
+        };
+        match HostPages::open(self.driver, ordinal as i32, bytes) {
+            Ok(pages) => {
+                let host = Card::new(ordinal, pages, policy);
+                simulator::watch(&host);
+                card.overflow_to(host);
+            }
+            Err(status) => log::warn!("GPU {ordinal} cannot overflow to host memory: {status}"),
+        }
     }
 
     pub(crate) fn opened_gpu(&self, device: i32) -> Option<&Gpu> {
@@ -134,7 +156,7 @@ impl Runtime {
 
     pub(super) fn card_covering(&self, address: u64) -> Option<&Card> {
         self.opened_gpus()
-            .map(|gpu| &gpu.card)
+            .flat_map(|gpu| std::iter::once(&gpu.card).chain(gpu.card.overflow()))
             .find(|card| card.covers(address))
     }
 }

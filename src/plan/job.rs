@@ -109,8 +109,8 @@ impl Step {
 
     /// How many items there are, over all devices. A step with none is skipped and needs nothing.
     #[must_use]
-    pub fn items(mut self, items: u64) -> Self {
-        self.items = items;
+    pub fn items(mut self, items: usize) -> Self {
+        self.items = items as u64;
         self
     }
 

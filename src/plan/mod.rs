@@ -25,9 +25,17 @@ mod budget;
 mod job;
 mod machine;
 mod planner;
+mod probe;
+#[cfg(feature = "spill")]
+mod run;
 mod schedule;
+mod sleep;
+#[cfg(feature = "spill")]
+mod spill_file;
 
 pub use budget::{BudgetError, Budgets, Card, Resources};
 pub use job::{Job, Stage, Step};
 pub use planner::PlanError;
+#[cfg(feature = "spill")]
+pub use run::Run;
 pub use schedule::{Peaks, Plan, StagePlan, StepPlan, Tier};

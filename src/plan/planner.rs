@@ -20,7 +20,7 @@ use super::{Budgets, Job, Peaks, Plan, StagePlan, Step, StepPlan, Tier};
 use crate::Bytes;
 
 /// The most host memory that a device uses to carry data to and from the disk.
-const STAGING_BYTES: u64 = 8 << 20;
+pub(super) const STAGING_BYTES: u64 = 8 << 20;
 
 /// Why no plan exists. Byte counts stop at `u64::MAX`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -90,7 +90,7 @@ impl Job {
 
 fn merit(plan: &Plan) -> (usize, u128) {
     let steps = plan.stages.iter().flat_map(|stage| &stage.steps);
-    let batches = steps.map(|step| u128::from(step.batch)).sum();
+    let batches = steps.map(|step| step.batch as u128).sum();
     (plan.prefetch, batches)
 }
 
@@ -217,8 +217,11 @@ impl<'a> Planner<'a> {
                 _ => items,
             };
             work = work.max(step.bytes_at(batch));
-            let name = step.name.clone();
-            StepPlan { name, items, batch }
+            StepPlan {
+                name: step.name.clone(),
+                items: items as usize,
+                batch: batch as usize,
+            }
         };
         let steps = self.job.stages[stage].steps.iter().map(plan_step).collect();
         (steps, work)

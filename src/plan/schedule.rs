@@ -58,14 +58,14 @@ pub struct StepPlan {
     /// The step's name.
     pub name: String,
     /// The items that fall to the busiest device.
-    pub items: u64,
+    pub items: usize,
     /// How many of them it takes at a time. Zero only if there are none.
-    pub batch: u64,
+    pub batch: usize,
 }
 
 impl StepPlan {
     /// The items of each batch in turn. The last batch may be short.
-    pub fn batches(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+    pub fn batches(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let Self { items, batch, .. } = *self;
         let batch = batch.max(1);
         (0..items.div_ceil(batch)).map(move |index| {

@@ -9,6 +9,8 @@ use super::headroom::Headroom;
 use super::lane::Cache;
 use super::ledger::Ledger;
 use super::pages::PageTable;
+use super::relief::Relief;
+use super::sleep::Dormitory;
 use super::{Account, Event, Lane, Observer, Rescue, Timeline};
 use crate::Size;
 use crate::backend::{Abilities, Backend};
@@ -44,6 +46,8 @@ pub(crate) struct Card {
     /// Some pool has a release threshold.
     pub(super) has_thresholds: AtomicBool,
     pub(super) rescue: RwLock<Option<Rescue>>,
+    pub(super) relief: Relief,
+    pub(super) dormitory: Dormitory,
     pub(super) observed: AtomicBool,
     pub(super) observers: RwLock<Arc<[Arc<dyn Observer>]>>,
 }
@@ -65,6 +69,8 @@ impl Card {
             outside: AtomicU64::new(0),
             has_thresholds: AtomicBool::new(false),
             rescue: RwLock::default(),
+            relief: Relief::default(),
+            dormitory: Dormitory::default(),
             observed: AtomicBool::new(false),
             observers: RwLock::default(),
         }
@@ -78,6 +84,10 @@ impl Card {
         self.backend.abilities()
     }
 
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
     pub(crate) fn default_pool(&self) -> &Arc<Account> {
         &self.default_pool
     }
@@ -88,7 +98,7 @@ impl Card {
     }
 
     pub(crate) fn set_limit(&self, bytes: u64) {
-        self.limit.store(bytes, Relaxed);
+        self.set_soft_limit(bytes, bytes);
     }
 
     /// The lane of `pool` for `stream`. It serves until the stream is closed or the pool retired.

@@ -10,13 +10,11 @@ use super::pages::PageTable;
 use super::placement::{self, Need, Window};
 use super::survey::{IdlePage, Survey};
 use super::transfer::Plan;
-use super::{Card, Event, Lane, Patience, Ticket};
+use super::{Account, Card, Event, Lane, Patience, Ticket};
 use crate::Bytes;
 use crate::backend::{Memory, Outcome, Status};
 use crate::heap::{Arena, Request};
 
-/// A callback that keeps claiming success must not hang the program.
-const MAX_RESCUES: usize = 64;
 /// A smaller block would waste too much of its last page in a place of its own.
 const OWN_PLACE: u64 = 8 << 20;
 
@@ -61,20 +59,18 @@ impl Card {
             return Ok(address);
         }
         let start = Instant::now();
-        let mut result = self.climb(lane, request);
-        for _ in 0..MAX_RESCUES {
-            if result != Err(Failure::OutOfMemory) || !self.call_rescue(lane, request) {
-                break;
-            }
-            result = self.climb(lane, request);
-        }
+        let attempt =
+            || Some(self.climb(lane, request)).filter(|r| *r != Err(Failure::OutOfMemory));
+        let result = self
+            .with_relief(&lane.pool, request.bytes(), attempt)
+            .unwrap_or_else(|| self.allocate_overflow(lane, request));
         let (elapsed, failed) = (start.elapsed(), result == Err(Failure::OutOfMemory));
         self.ledger.lock().enter(&lane.pool, |book| {
             book.longest_miss = book.longest_miss.max(elapsed);
             book.failures += u64::from(failed);
         });
-        if failed {
-            let shortage = self.shortage(lane, request);
+        if failed && !self.is_on_trial() {
+            let shortage = self.shortage(&lane.pool, request.bytes());
             log::debug!(
                 "GPU {} cannot spare {}",
                 self.ordinal(),
@@ -346,16 +342,16 @@ impl Card {
         self.abilities().addresses.is_some() && self.table.lock().holes.find(size).is_none()
     }
 
-    fn shortage(&self, lane: &Lane, request: Request) -> Shortage {
+    fn shortage(&self, pool: &Account, requested: u64) -> Shortage {
         Shortage {
             device: self.ordinal(),
-            requested: request.bytes(),
-            available: self.available_to(&lane.pool),
+            requested,
+            available: self.available_to(pool),
         }
     }
 
     /// Runs the user's callback, under no lock, unless it is what asked for the memory.
-    fn call_rescue(&self, lane: &Lane, request: Request) -> bool {
+    pub(super) fn call_rescue(&self, pool: &Account, bytes: u64) -> bool {
         thread_local! {
             static IS_RESCUING: Cell<bool> = const { Cell::new(false) };
         }
@@ -363,7 +359,7 @@ impl Card {
         let Some(rescue) = rescue.filter(|_| !IS_RESCUING.get()) else {
             return false;
         };
-        let shortage = self.shortage(lane, request);
+        let shortage = self.shortage(pool, bytes);
         IS_RESCUING.set(true);
         let retry = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rescue(&shortage)));
         IS_RESCUING.set(false);

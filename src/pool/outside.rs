@@ -92,7 +92,7 @@ impl Card {
     }
 
     /// What counts against the limit.
-    fn taken(&self) -> u64 {
+    pub(crate) fn taken(&self) -> u64 {
         self.ledger
             .lock()
             .card

@@ -86,6 +86,9 @@ impl Card {
     /// Like [`Self::trim`] with full patience. The pool then grows as if it were new.
     pub(crate) fn empty(&self, pool: Option<&Account>, keep: u64) -> Outcome<u64> {
         let released = self.trim(pool, keep, Patience::Full)?;
+        if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
+            host.empty(None, 0)?;
+        }
         let lanes = self.lanes.read();
         let mut ledger = self.ledger.lock();
         ledger.balance(&lanes, None);

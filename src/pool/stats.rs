@@ -60,6 +60,11 @@ pub struct Stats {
     pub reserved: Gauge,
     /// Reserved but not allocated.
     pub cached: Gauge,
+    /// The bytes of sleeping blocks. They count as neither allocated nor reserved.
+    pub asleep: u64,
+    /// The bytes of live blocks that overflowed to host memory, which no other figure counts.
+    /// They belong to no pool.
+    pub overflow: Gauge,
     /// Blocks handed out so far.
     pub allocations: u64,
     /// Blocks freed so far.
@@ -96,7 +101,14 @@ pub struct MemoryInfo {
 impl Card {
     /// The figures of `pool`, or of the whole card.
     pub(crate) fn stats(&self, pool: Option<&Account>) -> Stats {
-        Stats::from(&self.book(pool))
+        let host = self.overflow().filter(|_| pool.is_none());
+        Stats {
+            asleep: self.asleep(pool),
+            overflow: host
+                .map(|host| host.stats(None).allocated)
+                .unwrap_or_default(),
+            ..Stats::from(&self.book(pool))
+        }
     }
 
     pub(crate) fn reset_peaks(&self, pool: Option<&Account>) {
@@ -106,6 +118,9 @@ impl Card {
 
     /// Of requested, allocated and cached bytes.
     pub(crate) fn reset_block_peaks(&self, pool: Option<&Account>) {
+        if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
+            host.reset_peaks(None);
+        }
         let lanes = self.lanes.read();
         self.ledger.lock().reset_peaks(&lanes, pool);
     }
@@ -165,6 +180,7 @@ impl From<&Book> for Stats {
                 stream_waits: book.stream_waits,
             },
             longest_miss: book.longest_miss,
+            ..Self::default()
         }
     }
 }
@@ -187,6 +203,13 @@ impl fmt::Display for Stats {
             f,
             [self.requested, self.allocated, self.reserved, self.cached],
         )?;
+        if self.overflow.peak > 0 {
+            let (current, peak) = (Bytes(self.overflow.current), Bytes(self.overflow.peak));
+            write!(f, "\n{:<10} {current:>11} {peak:>11}", "overflow")?;
+        }
+        if self.asleep > 0 {
+            write!(f, "\n{:<10} {:>11}", "asleep", Bytes(self.asleep))?;
+        }
         write!(f, "\n{}", self.reuse)
     }
 }

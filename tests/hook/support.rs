@@ -101,3 +101,53 @@ impl Rig {
         }
     }
 }
+
+/// A block on [`OWN`] that is freed when dropped, as a tensor is.
+pub struct Owned<'a> {
+    rig: &'a Rig,
+    pub address: u64,
+    pub bytes: u64,
+}
+
+impl Rig {
+    #[track_caller]
+    pub fn own(&self, bytes: u64) -> Owned<'_> {
+        Owned {
+            rig: self,
+            address: self.allocate(bytes),
+            bytes,
+        }
+    }
+
+    /// Like [`Self::own`], with every byte set as only [`Owned::is_intact`] of that block expects.
+    #[track_caller]
+    pub fn patterned(&self, bytes: u64) -> Owned<'_> {
+        let block = self.own(bytes);
+        self.cuda
+            .write(block.address, &block.pattern(), OWN)
+            .unwrap();
+        block
+    }
+}
+
+impl Owned<'_> {
+    pub fn is_intact(&self) -> bool {
+        self.rig.cuda.read(self.address, self.bytes as usize, OWN) == Ok(self.pattern())
+    }
+
+    /// Its period is odd, so that bytes which move by whole pages or chunks show.
+    fn pattern(&self) -> Vec<u8> {
+        let period = (0..251)
+            .chain(self.address.to_le_bytes())
+            .collect::<Vec<_>>();
+        let mut pattern = period.repeat(self.bytes as usize / period.len() + 1);
+        pattern.truncate(self.bytes as usize);
+        pattern
+    }
+}
+
+impl Drop for Owned<'_> {
+    fn drop(&mut self) {
+        self.rig.free(self.address);
+    }
+}

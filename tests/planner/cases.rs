@@ -40,7 +40,7 @@ fn tiers(plan: &Plan) -> [usize; 3] {
         .map(|tier| plan.stages.iter().filter(|s| s.tier == tier).count())
 }
 
-fn batches(plan: &Plan, stage: usize) -> Vec<u64> {
+fn batches(plan: &Plan, stage: usize) -> Vec<usize> {
     let steps = plan.stages[stage].steps.iter();
     steps.map(|step| step.batch).collect()
 }
@@ -195,7 +195,7 @@ fn the_extremes_neither_overflow_nor_fail_for_nothing() {
     assert!(Job::new([]).plan(&Budgets::new(0, 0, 0)).is_ok());
 
     let most = Budgets::new(u64::MAX, u64::MAX, u64::MAX);
-    let step = Step::new("all").per_item(u64::MAX).items(u64::MAX);
+    let step = Step::new("all").per_item(u64::MAX).items(usize::MAX);
     let stage = Stage::new("huge").step(step);
     let plan = Job::new([stage.clone()]).prefetch(usize::MAX).plan(&most);
     assert_eq!(batches(&plan.unwrap(), 0), [1]);

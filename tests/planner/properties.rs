@@ -41,7 +41,12 @@ impl Case {
         let stages = self.stages.iter().map(|(kept, steps)| {
             let stage = Stage::new("stage").keeps(*kept);
             steps.iter().fold(stage, |stage, &[fixed, each, items]| {
-                stage.step(Step::new("step").fixed(fixed).per_item(each).items(items))
+                stage.step(
+                    Step::new("step")
+                        .fixed(fixed)
+                        .per_item(each)
+                        .items(items as usize),
+                )
             })
         });
         let job = Job::new(stages).batch_multiple(MULTIPLE.try_into().unwrap());
@@ -126,14 +131,14 @@ proptest! {
     fn no_plan_exceeds_a_budget_and_its_peaks_are_exact(case in cases()) {
         let Ok(plan) = case.plan() else { return Ok(()) };
         let tiers: Vec<_> = plan.stages.iter().map(|stage| stage.tier).collect();
-        let batch = |stage: usize, step: usize| plan.stages[stage].steps[step].batch;
+        let batch = |stage: usize, step: usize| plan.stages[stage].steps[step].batch as u64;
         let peaks = case.act_out(&tiers, plan.prefetch, batch);
 
         prop_assert!(case.allows(&tiers, peaks));
         prop_assert_eq!(peaks, [plan.peak.device, plan.peak.host, plan.peak.disk]);
         prop_assert!(tiers.iter().rev().is_sorted());
         for step in plan.stages.iter().flat_map(|stage| &stage.steps) {
-            let shrunk_well = step.batch < MULTIPLE || step.batch % MULTIPLE == 0;
+            let shrunk_well = (step.batch as u64) < MULTIPLE || (step.batch as u64).is_multiple_of(MULTIPLE);
             prop_assert!(step.batch == step.items || (1..step.items).contains(&step.batch) && shrunk_well);
         }
     }

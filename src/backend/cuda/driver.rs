@@ -84,6 +84,9 @@ driver_functions! {
     fn cuMemFree_v2(address: u64);
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize);
     fn cuMemFreeAsync(address: u64, stream: usize);
+    fn cuMemHostRegister_v2(host: *mut c_void, bytes: usize, flags: u32);
+    fn cuMemHostUnregister(host: *mut c_void);
+    fn cuMemcpyHtoDAsync_v2(address: u64, host: *const c_void, bytes: usize, stream: usize);
     fn cuMemcpyDtoHAsync_v2(host: *mut c_void, address: u64, bytes: usize, stream: usize);
 
     fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);

@@ -3,13 +3,17 @@
 pub(crate) mod capture;
 mod context;
 mod driver;
+mod host_pages;
 mod memory;
 mod stream;
+mod transfer;
 
 pub(crate) use context::Context;
 pub(crate) use driver::{Driver, output};
+pub(crate) use host_pages::HostPages;
 pub(crate) use memory::CudaBackend;
 pub(crate) use stream::CudaStream;
+pub(crate) use transfer::{Link, Piece, Pinned};
 
 /// The handle of a context's legacy stream, and what a null handle usually means.
 pub(crate) const LEGACY_STREAM: usize = 0x1;

@@ -61,7 +61,7 @@ struct StageEntry {
     fixed: Option<ByteCount>,
     per_item: Option<ByteCount>,
     #[serde(default, deserialize_with = "count")]
-    items: Option<u64>,
+    items: Option<usize>,
     split: Option<bool>,
 }
 
@@ -72,7 +72,7 @@ struct StepEntry {
     fixed: Option<ByteCount>,
     per_item: Option<ByteCount>,
     #[serde(default, deserialize_with = "count")]
-    items: Option<u64>,
+    items: Option<usize>,
     split: Option<bool>,
 }
 

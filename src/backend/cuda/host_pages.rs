@@ -1,0 +1,96 @@
+//! Pages of host memory that are mapped into a card's addresses, for when the card is full.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use cudarc::driver::sys::{CUmemAllocationProp, CUmemAllocationType};
+
+use super::{CudaBackend, Driver, output};
+use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
+
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which came with CUDA 12.2, and the node that every host has.
+const FIRST_NUMA_NODE: [i32; 2] = [3, 0];
+
+/// A second back end for a card, with addresses of its own.
+pub(crate) struct HostPages {
+    driver: &'static Driver,
+    card: CudaBackend,
+    abilities: Abilities,
+}
+
+impl HostPages {
+    /// Fails unless the driver can make such a page.
+    pub(crate) fn open(driver: &'static Driver, device: i32, capacity: u64) -> Outcome<Self> {
+        let card = CudaBackend::open(driver, device)?;
+        let abilities = Abilities {
+            capacity,
+            ..card.abilities().clone()
+        };
+        let granule = abilities.granule;
+        abilities.addresses.as_ref().ok_or(Status::NOT_SUPPORTED)?;
+        let pages = Self {
+            driver,
+            card,
+            abilities,
+        };
+        let memory = pages.enter()?;
+        memory.release(memory.create(granule)?, granule)?;
+        drop(memory);
+        Ok(pages)
+    }
+}
+
+impl Backend for HostPages {
+    fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {
+        let (driver, card) = (self.driver, self.card.enter()?);
+        Ok(Box::new(Entered { driver, card }))
+    }
+}
+
+struct Entered<'a> {
+    driver: &'static Driver,
+    card: Box<dyn Memory + 'a>,
+}
+
+impl Memory for Entered<'_> {
+    fn free_bytes(&self) -> Outcome<Option<u64>> {
+        Ok(None)
+    }
+
+    fn create(&self, size: u64) -> Outcome<Handle> {
+        // Never made a value: cudarc's enum lacks this location if it is built for an older CUDA.
+        let mut kind = MaybeUninit::<CUmemAllocationProp>::zeroed();
+        let kind = kind.as_mut_ptr();
+        // SAFETY: the writes are to fields of `kind`, whose location is two words in every CUDA
+        // version. The call reads it and writes only to its output.
+        output(|out| unsafe {
+            (&raw mut (*kind).type_).write(CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            let location = (&raw mut (*kind).location).cast::<[i32; 2]>();
+            location.write(FIRST_NUMA_NODE);
+            self.driver.cuMemCreate(out, size as usize, kind, 0)
+        })
+        .map(Handle)
+    }
+
+    fn release(&self, page: Handle, size: u64) -> Outcome {
+        self.card.release(page, size)
+    }
+
+    fn map(&self, page: Handle, range: Range<u64>) -> Outcome {
+        self.card.map(page, range)
+    }
+
+    fn grant(&self, range: Range<u64>) -> Outcome {
+        self.card.grant(range)
+    }
+
+    fn unmap(&self, range: Range<u64>) -> Outcome {
+        self.card.unmap(range)
+    }
+}

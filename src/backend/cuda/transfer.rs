@@ -1,0 +1,178 @@
+//! Copies between a card and pinned host memory, beside the program's own work.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+
+use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUstream_flags};
+
+use super::context::undo;
+use super::{Driver, output};
+use crate::backend::{Backend, Memory, Outcome};
+
+const HOST_PAGE: usize = 4096;
+
+/// The way to one card.
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub(crate) driver: &'static Driver,
+    pub(crate) backend: &'static dyn Backend,
+}
+
+impl Link {
+    /// Waits for all work on the card. It would spoil a capture.
+    pub(crate) fn synchronize(self) -> Outcome {
+        let _entered = self.backend.enter()?;
+        // SAFETY: the call has no arguments.
+        unsafe { self.driver.cuCtxSynchronize() }
+    }
+
+    /// `None` if the host has no such memory. It stays pageable if the driver will not pin it.
+    pub(crate) fn pinned(self, bytes: u64) -> Option<Pinned> {
+        let layout = Layout::from_size_align(bytes.max(1).try_into().ok()?, HOST_PAGE).ok()?;
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        let pinned = self.backend.enter().and_then(|_entered| {
+            let (start, flags) = (start.as_ptr().cast(), CU_MEMHOSTREGISTER_PORTABLE);
+            // SAFETY: the memory is ours, and is unregistered before it is freed.
+            unsafe {
+                self.driver
+                    .cuMemHostRegister_v2(start, layout.size(), flags)
+            }
+        });
+        if let Err(status) = pinned {
+            log::warn!("could not pin host memory ({status}): copies will be slower");
+        }
+        Some(Pinned {
+            link: pinned.is_ok().then_some(self),
+            start,
+            layout,
+        })
+    }
+
+    /// Copies each range of the card to its place in `host`.
+    ///
+    /// # Safety
+    ///
+    /// The ranges must be mapped, and no work may be writing to them.
+    pub(crate) unsafe fn download(self, pieces: &[Piece], host: &mut [u8]) -> Outcome {
+        let queue = Queue::new(self)?;
+        let queued = pieces.iter().try_for_each(|piece| {
+            let (driver, from) = (self.driver, piece.address);
+            let to = &mut host[piece.on_host.clone()];
+            // SAFETY: the caller vouches for the source, and `host` outlives the queue.
+            unsafe {
+                driver.cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), queue.stream)
+            }
+        });
+        queued.and(queue.finish())
+    }
+
+    /// Copies to each range of the card from its place in `host`.
+    ///
+    /// # Safety
+    ///
+    /// The ranges must be mapped, and no work may be using them.
+    pub(crate) unsafe fn upload(self, pieces: &[Piece], host: &[u8]) -> Outcome {
+        let queue = Queue::new(self)?;
+        let queued = pieces.iter().try_for_each(|piece| {
+            let (driver, to) = (self.driver, piece.address);
+            let from = &host[piece.on_host.clone()];
+            // SAFETY: the caller vouches for the target, and `host` outlives the queue.
+            unsafe {
+                driver.cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), queue.stream)
+            }
+        });
+        queued.and(queue.finish())
+    }
+}
+
+/// Bytes of the card, and their place in a buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub(crate) address: u64,
+    pub(crate) on_host: Range<usize>,
+}
+
+/// A stream that neither waits for the program's nor holds them up.
+struct Queue {
+    driver: &'static Driver,
+    stream: usize,
+    _entered: Box<dyn Memory>,
+}
+
+impl Queue {
+    fn new(Link { driver, backend }: Link) -> Outcome<Self> {
+        let _entered = backend.enter()?;
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call writes only to its output.
+        let stream = output(|out| unsafe { driver.cuStreamCreate(out, flags) })?;
+        Ok(Self {
+            driver,
+            stream,
+            _entered,
+        })
+    }
+
+    /// No copy may outlive its buffer, so a wait that fails is worth a second try.
+    fn finish(self) -> Outcome {
+        // SAFETY: the stream is ours.
+        let wait = || unsafe { self.driver.cuStreamSynchronize(self.stream) };
+        wait().or_else(|_| wait())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and is not used again.
+        undo(|| unsafe { self.driver.cuStreamDestroy_v2(self.stream) });
+    }
+}
+
+/// Host memory that the card can reach directly.
+///
+/// It is the process's own, and only registered with the driver. Memory from `cuMemHostAlloc` would
+/// vanish with its context, and the contents of a sleeping pool with it.
+pub(crate) struct Pinned {
+    /// `None` if it could not be pinned.
+    link: Option<Link>,
+    start: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: it owns its bytes, as a `Vec` does.
+unsafe impl Send for Pinned {}
+
+impl Deref for Pinned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are ours and initialised.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.layout.size()) }
+    }
+}
+
+impl DerefMut for Pinned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.layout.size()) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let start = self.start.as_ptr();
+        if let Some(Link { driver, backend }) = self.link {
+            // This fails harmlessly if the context, and the registration with it, has ended.
+            undo(|| {
+                let _entered = backend.enter()?;
+                // SAFETY: we registered it, and no copy is queued.
+                unsafe { driver.cuMemHostUnregister(start.cast()) }
+            });
+        }
+        // SAFETY: it came from `alloc_zeroed` with this layout.
+        unsafe { alloc::dealloc(start, self.layout) };
+    }
+}
