@@ -166,6 +166,17 @@ impl PageTable {
         });
     }
 
+    /// Forgets a finished page, which stays mapped at its home only.
+    pub(super) fn take_out(&mut self, home: u64, pool: &Arc<Account>) -> Handle {
+        let page = self.pages.remove(&home).expect("a page's home");
+        self.spare_numbers.push(page.number);
+        self.mappings.remove(self.position(home));
+        for alias in page.aliases {
+            self.discard_mapping(alias.address, None, pool);
+        }
+        page.handle
+    }
+
     /// The work that keeps litter from being cleared.
     pub(super) fn litter_users(&self) -> impl Iterator<Item = &Ticket> {
         self.litter.iter().filter_map(Litter::users)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{SleepError, Sleeper, Store};
 use crate::backend::{Handle, Memory, Outcome, Status};
-use crate::pool::pages::{Litter, Page, PageTable};
+use crate::pool::pages::{Litter, PageTable};
 use crate::pool::{Account, Card, Patience, Timeline};
 
 /// Few pages make for a quick wake, and small ones are sooner idle when blocks are freed.
@@ -48,32 +48,15 @@ impl Bed {
         }
         for page in self.pages {
             table.put_in(&page);
-            table.discard(page.home.start, true, &self.pool);
+            table.discard(page.home.start, true, None, &self.pool);
         }
     }
 }
 
 impl PageTable {
-    /// Forgets a finished page, which stays mapped at its home only.
-    pub(super) fn take_out(&mut self, home: u64, pool: &Arc<Account>) -> Handle {
-        let page = self.pages.remove(&home).expect("a page's home");
-        let aliases = page.aliases.iter().map(|alias| Litter::Mapping {
-            range: alias.address..alias.address + page.size,
-            users: None,
-            pool: Arc::clone(pool),
-        });
-        self.litter.extend(aliases);
-        page.handle
-    }
-
     pub(super) fn put_in(&mut self, page: &Resident) {
         self.holes.take(page.home.clone());
-        let entry = Page {
-            handle: page.handle,
-            size: length(&page.home),
-            aliases: Vec::new(),
-        };
-        self.pages.insert(page.home.start, entry);
+        self.insert(page.home.start, page.handle, length(&page.home));
     }
 }
 
@@ -166,7 +149,12 @@ impl Card {
 
 fn release_later(table: &mut PageTable, handle: Handle, size: u64, pool: &Arc<Account>) {
     let pool = Arc::clone(pool);
-    table.litter.push(Litter::Page { handle, size, pool });
+    table.litter.push(Litter::Page {
+        handle,
+        size,
+        users: None,
+        pool,
+    });
 }
 
 /// Covers the granules that `sleepers`, in address order, touch, and no others.
