@@ -14,14 +14,12 @@ use toolkit::Toolkit;
 const NAME: &str = "tallow-pack";
 const SIZE_LIMIT: u64 = 64 << 20;
 
-/// The programs in the pack: the name of each one's target, and how cargo selects it.
-const PROGRAMS: [(&str, &str); 2] = [
-    ("gpu", "--package=tallow-candle --features=cuda --test=gpu"),
-    (
-        "card",
-        "--package=tallow-candle --features=cuda --bench=card",
-    ),
-];
+/// The programs in the pack, by the names of their targets.
+const PROGRAMS: [&str; 3] = ["gpu", "card", "tallow-conformance"];
+
+/// Selects them all at once, so that their dependencies are built once.
+const SELECTION: &str = "--package=tallow-candle --features=tallow-candle/cuda --test=gpu \
+    --bench=card --package=tallow-sim --bin=tallow-conformance";
 
 /// Dependencies of candle that take minutes to optimise and do nothing in a run on a card.
 const NEVER_HOT: &str = "aho-corasick fancy-regex gemm gemm-c32 gemm-c64 gemm-common gemm-f16 \
@@ -42,8 +40,8 @@ pub fn run(_: &Args, project: &Project) -> anyhow::Result<()> {
     let contents = directory.join(NAME);
     shell.remove_path(&contents)?;
     shell.create_dir(&contents)?;
-    for (name, selection) in PROGRAMS {
-        let build = release_build(project).args(selection.split(' '));
+    for name in PROGRAMS {
+        let build = release_build(project).args(SELECTION.split(' '));
         let build = build.envs(toolkit.environment()?);
         let program = executable(build.env("CARGO_TARGET_DIR", &directory), name)?;
         shell.copy_file(program, contents.join(name))?;

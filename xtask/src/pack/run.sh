@@ -10,7 +10,7 @@ part=${1:-all}
 case $part in
     # Tests fill the card, so they take turns.
     suite) exec "$pack/gpu" --include-ignored --test-threads=1 "$@" ;;
-    conformance) exec "$pack/conformance" "$@" ;;
+    conformance) exec "$pack/tallow-conformance" "$@" ;;
     benchmark) exec "$pack/card" "$@" ;;
     all)
         status=0

@@ -17,7 +17,7 @@ const PATH_DEPENDENCY: &str = r#"path = "../../integrations/candle""#;
 const WEIGHT_BYTES: u64 = 13_476_000_000;
 
 pub fn run(project: &Project) -> anyhow::Result<()> {
-    let Project { shell, target } = project;
+    let Project { shell, target, .. } = project;
     let scratch = shell.create_temp_dir()?;
     let scratch = scratch.path();
 
