@@ -20,6 +20,11 @@ export! { Needs::Init, driver_status;
         valid(bytes > 0)?;
         address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Managed { context }))
     }
+    // Managed memory stays on the host, so hints about where it should be change nothing.
+    fn cuMemAdvise | cuMemAdvise_v2 | cuMemPrefetchAsync | cuMemPrefetchAsync_v2(call, address: u64) {
+        check_managed(call, address)
+    }
+    fn cuStreamAttachMemAsync(call, _stream: Handle, address: u64) { check_managed(call, address) }
     fn cuMemHostAlloc | cuMemAllocHost_v2(call, address: Out<u64>, bytes: u64) {
         address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Pinned { context }))
     }
@@ -151,6 +156,11 @@ pub fn free(call: &mut Call, address: u64, pinned: bool) -> Result {
     valid(pinned == matches!(call.origin(address)?, Origin::Pinned { .. }))?;
     call.wait(&work)?;
     call.free(address, |driver, stamp| driver.timelines.is_known(stamp))
+}
+
+fn check_managed(call: &Call, address: u64) -> Result {
+    let origin = call.region_at(address).map(|(_, region)| region.origin);
+    valid(matches!(origin, Some(Origin::Managed { .. })))
 }
 
 fn stall_if_blocking(call: &mut Call) {

@@ -121,7 +121,6 @@ impl Driver {
 
     /// Ends a context with all that belongs to it. Pages and pools belong to none.
     pub fn destroy_context(&mut self, context: Handle) {
-        self.captures.retain(|_, own| own.context != context);
         self.destroy_streams_of(context);
         self.events.remove_where(|event| event.context == context);
         self.unload_modules_of(context);

@@ -1,6 +1,5 @@
 //! Streams: what a handle means, and the order between the legacy stream and the others.
 
-use std::mem;
 use std::ops::{Index, IndexMut};
 
 use super::capture::Position;
@@ -45,6 +44,10 @@ impl Streams {
             created: Table::recycling(created_tag),
             implicit: Table::new(implicit_tag),
         }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Handle, &Stream)> {
+        self.created.iter().chain(self.implicit.iter())
     }
 
     pub fn get_mut(&mut self, Key(handle): Key) -> Option<&mut Stream> {
@@ -103,10 +106,12 @@ impl Driver {
     }
 
     pub(super) fn destroy_streams_of(&mut self, context: Handle) {
-        for table in [&mut self.streams.created, &mut self.streams.implicit] {
-            for stream in table.remove_where(|stream| stream.context == context) {
-                self.timelines.close(stream.timeline);
-            }
+        let streams = self
+            .streams
+            .iter()
+            .filter(|(_, own)| own.context == context);
+        for stream in streams.map(|(handle, _)| handle).collect::<Vec<_>>() {
+            self.remove_stream(stream);
         }
     }
 
@@ -224,11 +229,7 @@ impl Driver {
 
     /// Names the stream of a timeline, for a message.
     pub(super) fn describe(&self, timeline: usize) -> String {
-        let mut streams = self
-            .streams
-            .created
-            .iter()
-            .chain(self.streams.implicit.iter());
+        let mut streams = self.streams.iter();
         let Some((handle, stream)) = streams.find(|(_, s)| s.timeline == timeline) else {
             return "a stream that has ended".into();
         };
@@ -246,6 +247,6 @@ impl Driver {
     }
 
     pub(super) fn leave_capture(&mut self, key: Key) -> Option<Position> {
-        mem::take(&mut self.streams.get_mut(key)?.capture)
+        self.streams.get_mut(key)?.capture.take()
     }
 }

@@ -1,9 +1,19 @@
 //! Shows that the simulated driver enforces each of its rules, and accepts what keeps to them.
 
+mod allocation;
+mod capture;
+mod contexts;
+mod copies;
+mod faults;
+mod graphs;
+mod libraries;
 mod races;
+mod reports;
+mod streams;
+mod vmm;
 
-use tallow_sim::cuda::{Cuda, Page, Stream};
-use tallow_sim::{GIB, MIB, Rule, Settings, Sim, Work, isolated};
+use tallow_sim::cuda::{CaptureMode, Cuda, Page, Stream};
+use tallow_sim::{Code, GIB, MIB, Quirk, Rule, Settings, Sim, Work, isolated};
 
 const PAGE: u64 = 2 * MIB;
 const OWN: Stream = Stream::PER_THREAD;
@@ -63,6 +73,24 @@ fn on_thread<T: Send>(cuda: Cuda, body: impl FnOnce() -> T + Send) -> T {
             cuda.set_current(context).unwrap();
             body()
         });
+        thread.join().unwrap()
+    })
+}
+
+/// Runs `body` on a thread of its own, checks that it blocks in the driver, and calls `unblock`.
+fn blocks<T: Send>(sim: Sim, body: impl FnOnce() -> T + Send, unblock: impl FnOnce()) -> T {
+    let cuda = sim.cuda();
+    let context = cuda.current().unwrap();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            cuda.set_current(context).unwrap();
+            body()
+        });
+        while sim.blocked_threads() == 0 {
+            assert!(!thread.is_finished(), "it did not block");
+            std::thread::yield_now();
+        }
+        unblock();
         thread.join().unwrap()
     })
 }
