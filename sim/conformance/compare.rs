@@ -1,7 +1,7 @@
 //! Puts each question to both drivers, and prints the answers side by side.
 
+use std::collections::VecDeque;
 use std::process::{self, Command};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -13,9 +13,9 @@ use crate::questions::{self, OK, SEPARATOR};
 
 /// The command by which the program asks one question in a child.
 pub const ASK: &str = "ask";
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Starting a real driver takes about a second, most of it spent waiting.
-const PROCESSES: usize = 4;
+const PROCESSES: usize = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
@@ -63,35 +63,22 @@ pub fn run(word: &str) -> Result<bool> {
         return Err(format!("no question has `{word}` in it").into());
     }
 
-    let next = AtomicUsize::new(0);
-    let work = || -> Result<Vec<_>> {
-        let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        let turns = turns.take_while(|&turn| turn < texts.len());
-        turns
-            .map(|turn| Ok((turn, ask_both(texts[turn])?)))
-            .collect()
-    };
-    let shares: Result<Vec<_>> = thread::scope(|scope| {
-        let workers = [(); PROCESSES].map(|()| scope.spawn(work));
-        workers
-            .into_iter()
-            .map(|w| w.join().expect("asking does not panic"))
-            .collect()
-    });
-    let mut answers = shares?.concat();
-    answers.sort();
-
     println!("| Question | Card | Simulated | Verdict |\n|---|---|---|---|");
     let mut verdicts = Vec::new();
-    for (turn, [card, simulated]) in answers {
-        let verdict = Verdict::of(&card, &simulated);
-        println!(
-            "| {} | {card} | {simulated} | {} |",
-            texts[turn],
-            verdict.name()
-        );
-        verdicts.push(verdict);
-    }
+    thread::scope(|scope| -> Result<()> {
+        let mut waiting = texts
+            .iter()
+            .map(|&text| (text, scope.spawn(move || ask_both(text))));
+        let mut running: VecDeque<_> = waiting.by_ref().take(PROCESSES).collect();
+        while let Some((text, asking)) = running.pop_front() {
+            let [card, simulated] = asking.join().expect("asking does not panic")?;
+            running.extend(waiting.next());
+            let verdict = Verdict::of(&card, &simulated);
+            println!("| {text} | {card} | {simulated} | {} |", verdict.name());
+            verdicts.push(verdict);
+        }
+        Ok(())
+    })?;
     let kinds = [
         Verdict::Same,
         Verdict::Stricter,
