@@ -33,6 +33,11 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Readies the calling thread for the calls of [`Memory`], until the result is dropped.
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>>;
+
+    /// Has the device's other allocators give back what they hold idle.
+    fn empty_other_caches(&self) -> Outcome {
+        Err(Status::NOT_SUPPORTED)
+    }
 }
 
 /// The costly calls. One that fails has changed nothing.
@@ -74,6 +79,12 @@ pub(crate) trait Stream: Send + Sync {
 
     /// Whether only one thread can fence it exactly; the others' fences cover more work.
     fn is_private(&self) -> bool;
+
+    /// Whether it is a queue of the device, whose work ends by itself and which can wait for a
+    /// fence. Otherwise it stands for something that only the program can end.
+    fn is_queue(&self) -> bool {
+        true
+    }
 
     /// From now on its handle is invalid, although its work may still be running.
     fn close(&self);

@@ -150,7 +150,7 @@ impl<A: Adapter> Device<A> {
 
     /// Whether its memory comes from tallow.
     pub fn is_managed(&self) -> bool {
-        self.gpu.is_some()
+        self.gpu().is_ok()
     }
 
     /// What tallow holds on the device, and how well it is reused.
@@ -243,6 +243,7 @@ impl<A: Adapter> Device<A> {
 
     pub(crate) fn gpu(&self) -> Result<&'static Gpu, Error> {
         self.gpu
+            .filter(|_| !runtime::is_forked())
             .ok_or_else(|| Error::NotManaged(self.memory_location()))
     }
 

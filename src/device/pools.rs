@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use crate::hook::choice::{Choice, Lease};
-use crate::hook::route;
+use crate::hook::{route, runtime};
 use crate::pool::{Account, Card, Patience};
 use crate::{Adapter, Device, Error, Location, Size, Stats};
 
@@ -44,7 +44,8 @@ impl Drop for Handle {
         let is_last = |lease: &Arc<Lease>| {
             Arc::strong_count(lease) == 1 && !Arc::ptr_eq(&lease.account, lease.card.default_pool())
         };
-        if self.lease.as_ref().is_some_and(is_last) && !std::thread::panicking() {
+        let can_flush = !std::thread::panicking() && !runtime::is_forked();
+        if self.lease.as_ref().is_some_and(is_last) && can_flush {
             (self.flush)();
         }
     }
@@ -131,7 +132,8 @@ impl Pool {
     }
 
     pub(crate) fn lease(&self) -> Result<&Arc<Lease>, Error> {
-        (self.0.lease.as_ref()).ok_or(Error::NotManaged(self.location()))
+        let lease = self.0.lease.as_ref().filter(|_| !runtime::is_forked());
+        lease.ok_or(Error::NotManaged(self.location()))
     }
 
     pub(crate) fn card(&self) -> Result<&'static Card, Error> {

@@ -104,11 +104,11 @@ pub(super) unsafe fn end(stream: usize, graph: *mut usize) -> Outcome {
     outcome
 }
 
-/// Forgets the captures whose streams have gone.
-pub(super) fn forget_ended() {
-    let has_ended = |entry: &mut Entry| {
-        let origin = entry.origin.as_ref();
-        origin.is_some_and(|origin| origin.timeline.is_closed() || origin.context.has_ended())
+/// Forgets the captures whose streams have gone, such as the one that is being `destroyed`.
+pub(super) fn forget_ended(destroyed: Option<usize>) {
+    let has_ended = |entry: &mut Entry| match &entry.origin {
+        Some(origin) => origin.timeline.is_closed() || origin.context.has_ended(),
+        None => Some(entry.handle) == destroyed,
     };
     let ended = UNDER_WAY.lock().extract_if(.., has_ended).count();
     if ended > 0 {
@@ -128,7 +128,7 @@ pub(super) unsafe fn graphs_using(
     address: u64,
     stream: Option<usize>,
 ) -> Outcome<Vec<Arc<Timeline>>> {
-    if !capture::while_none_begins_or_ends(|any| any) {
+    if !capture::may_be_under_way() {
         return Ok(Vec::new());
     }
     let owner = card.stream_of(address);

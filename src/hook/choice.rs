@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use super::route;
+use super::{route, runtime};
 use crate::pool::{Account, Card};
 use crate::sync::Mutex;
 
@@ -17,7 +17,7 @@ pub(crate) struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if !Arc::ptr_eq(&self.account, self.card.default_pool()) {
+        if !Arc::ptr_eq(&self.account, self.card.default_pool()) && !runtime::is_forked() {
             route::invalidate();
             self.card.retire(&self.account);
         }

@@ -88,7 +88,8 @@ pub(super) unsafe fn release(device: i32) -> Outcome {
         call()?;
     } else {
         // Libraries hold it behind tallow's back, so it may live on.
-        let has_ended = || driver.primary_context_is_active(device) == Ok(false);
+        let is_active = || driver.primary_context_is_active(device);
+        let has_ended = || is_active().or_else(|_| is_active()) == Ok(false);
         end(primary_of(device, *primary), call, has_ended)?;
     }
     *holds = holds.saturating_sub(1);
@@ -140,8 +141,8 @@ fn end(
     let gpu = runtime::active().and_then(|runtime| runtime.opened_gpu(context.device()));
     if let Some(gpu) = gpu {
         // Its fences will count as passed from now on, so they must have.
-        let emptied = context.synchronize().and_then(|()| gpu.card.empty(None, 0));
-        if let Err(status) = emptied {
+        let _ = context.synchronize();
+        if let Err(status) = gpu.card.empty(None, 0) {
             log::debug!(
                 "GPU {} keeps its cache past its context: {status}",
                 context.device()

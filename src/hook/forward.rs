@@ -100,9 +100,9 @@ unsafe fn allocate_on(
             .is_ok_and(|info| bytes <= info.free + info.cached.current)
     };
     let outcome = match call() {
-        Err(Status::OUT_OF_MEMORY)
-            if could_fit() && card.make_way(bytes, Patience::Full) == Ok(true) =>
-        {
+        Err(Status::OUT_OF_MEMORY) if could_fit() => {
+            // Even if nothing goes now: another thread may just have trimmed.
+            let _ = card.make_way(bytes, Patience::Full);
             call()
         }
         outcome => outcome,

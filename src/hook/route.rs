@@ -182,7 +182,7 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
         lane: gpu.card.lane(pool, &known.timeline),
         scope,
         is_in_scope: true,
-        may_be_capturing: capture::while_none_begins_or_ends(|any| any),
+        may_be_capturing: capture::may_be_under_way(),
         device_label,
         lease: lease.as_ref().map(Arc::downgrade),
     };

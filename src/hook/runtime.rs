@@ -55,8 +55,7 @@ pub(crate) fn install(
             log::info!("tallow is installed ({outcome:?})");
         }
         if config.captures == Captures::Ask {
-            // One that never ends, so that every stream is asked.
-            capture::change(|count| *count += 1);
+            capture::expect_unseen();
         }
         Ok(Runtime {
             driver,
@@ -72,6 +71,11 @@ pub(crate) fn active() -> Option<&'static Runtime> {
     RUNTIME
         .get()
         .filter(|runtime| runtime.config.enabled && !FORKED.load(Relaxed))
+}
+
+/// Whether this is a child of fork, where no lock of a GPU may be taken.
+pub(crate) fn is_forked() -> bool {
+    FORKED.load(Relaxed)
 }
 
 /// Each entry point starts here, or with [`active`], before it takes any lock.

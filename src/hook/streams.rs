@@ -37,11 +37,16 @@ impl Drop for PrivateStreams {
     /// The last moment at which anybody can name them.
     fn drop(&mut self) {
         route::forget();
-        if runtime::driver().is_ok() {
-            // A panic here would abort the process.
-            let close = || self.0.iter().for_each(|stream| stream.timeline.close());
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(close));
+        if runtime::is_forked() {
+            // Dropping a fence takes a lock.
+            return std::mem::forget(std::mem::take(&mut self.0));
         }
+        let close = || {
+            self.0.iter().for_each(|stream| stream.timeline.close());
+            captures::forget_ended(None);
+        };
+        // A panic here would abort the process.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(close));
     }
 }
 
@@ -84,7 +89,9 @@ fn default_stream(context: Arc<Context>, handle: usize) -> Option<KnownStream> {
     }
     let private = PRIVATE.try_with(|streams| {
         let streams = &mut streams.borrow_mut().0;
-        streams.retain(|stream| !stream.context.has_ended());
+        for ended in streams.extract_if(.., |stream| stream.context.has_ended()) {
+            ended.timeline.close();
+        }
         let known = streams
             .iter()
             .find(|stream| Arc::ptr_eq(&stream.context, &context));
@@ -150,7 +157,7 @@ pub(super) fn forget_ended() {
     for (_, stream) in ended {
         stream.timeline.close();
     }
-    captures::forget_ended();
+    captures::forget_ended(None);
     route::invalidate();
 }
 
@@ -195,8 +202,8 @@ pub(super) unsafe fn destroy(handle: usize) -> Outcome {
         } else {
             known.timeline.abandon();
         }
-        captures::forget_ended();
     }
+    captures::forget_ended(Some(handle));
     // SAFETY: the caller's own call.
     unsafe { driver.cuStreamDestroy_v2(handle) }
 }

@@ -102,6 +102,8 @@ impl Card {
         let is_worth_waiting = match result {
             Ok(Some(_)) => false,
             Ok(None) | Err(Status::OUT_OF_MEMORY) => {
+                // Without tallow, what is idle in the driver's pool would have served the request.
+                let _ = self.backend.empty_other_caches();
                 self.could_ever_fit(&lane.pool, request.size())
             }
             Err(_) => false,

@@ -173,7 +173,8 @@ impl Card {
                 result => result,
             },
             Patience::None | Patience::Brief => {
-                while !ticket.poll() && patience == Patience::Brief && Instant::now() < deadline {
+                let may_end = patience == Patience::Brief && ticket.timeline.is_queue();
+                while !ticket.poll() && may_end && Instant::now() < deadline {
                     std::thread::sleep(POLL_INTERVAL);
                 }
                 Ok(())

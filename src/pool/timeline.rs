@@ -82,6 +82,11 @@ impl Timeline {
             .is_some_and(|stream| stream.is_private())
     }
 
+    /// See [`Stream::is_queue`].
+    pub(super) fn is_queue(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.is_queue())
+    }
+
     /// Stands for all work queued so far.
     pub(crate) fn ticket(self: &Arc<Self>) -> Ticket {
         Ticket {
@@ -180,8 +185,7 @@ impl Ticket {
 
     /// Blocks until the work has ended. The caller must hold no lock.
     pub(super) fn wait_on_host(&self) -> Outcome {
-        if !self.is_finished() {
-            let mark = self.timeline.cover(self.epoch).ok_or(Status::NOT_READY)?;
+        if let Some(mark) = self.pending_mark()? {
             mark.fence.wait()?;
             self.timeline.finished.fetch_max(mark.epoch, SeqCst);
         }
@@ -190,10 +194,21 @@ impl Ticket {
 
     /// Orders the later work of `waiter`, which is the caller's stream, behind this work.
     pub(super) fn wait_on_device(&self, waiter: &Arc<Timeline>) -> Outcome {
-        if self.is_finished() || Arc::ptr_eq(&self.timeline, waiter) {
+        if Arc::ptr_eq(&self.timeline, waiter) {
             return Ok(());
         }
-        waiter.wait_on_device(&self.timeline.cover(self.epoch).ok_or(Status::NOT_READY)?)
+        (self.pending_mark()?).map_or(Ok(()), |mark| waiter.wait_on_device(&mark))
+    }
+
+    /// A fence to wait for, unless the work has finished.
+    fn pending_mark(&self) -> Outcome<Option<Mark>> {
+        // Under the lock, or another thread could see the fence pass and drop it in between.
+        let mut marks = self.timeline.marks.lock();
+        if self.is_finished() {
+            return Ok(None);
+        }
+        let mark = (self.timeline).find_or_record(&mut marks, self.epoch, Urgency::Pressing);
+        mark.map(Some).ok_or(Status::NOT_READY)
     }
 }
 

@@ -22,18 +22,40 @@ use crate::sync::RwLock;
 
 const NOT_CAPTURING: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
 
-/// How many captures may be under way.
+/// How many captures are known to be under way.
 static CAPTURES: RwLock<usize> = RwLock::new(0);
+static EXPECTS_UNSEEN: AtomicBool = AtomicBool::new(false);
+
+/// Whether any stream of the process is capturing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Capturing {
+    No,
+    /// None is known to be, but captures can begin out of sight.
+    Perhaps,
+    Yes,
+}
+
+/// From now on, captures may begin and end without a call of [`change`].
+pub(crate) fn expect_unseen() {
+    EXPECTS_UNSEEN.store(true, Ordering::Release);
+}
 
 /// Runs `call`, which begins or ends captures and updates their number.
 pub(crate) fn change<T>(call: impl FnOnce(&mut usize) -> T) -> T {
     call(&mut CAPTURES.write())
 }
 
-/// Runs `calls`, telling it whether any capture may be under way.
-pub(crate) fn while_none_begins_or_ends<T>(calls: impl FnOnce(bool) -> T) -> T {
+pub(super) fn while_none_begins_or_ends<T>(calls: impl FnOnce(Capturing) -> T) -> T {
     let captures = CAPTURES.read();
-    calls(*captures > 0)
+    calls(match *captures {
+        0 if EXPECTS_UNSEEN.load(Ordering::Acquire) => Capturing::Perhaps,
+        0 => Capturing::No,
+        _ => Capturing::Yes,
+    })
+}
+
+pub(crate) fn may_be_under_way() -> bool {
+    while_none_begins_or_ends(|capturing| capturing != Capturing::No)
 }
 
 /// In doubt, yes. The legacy stream counts as capturing whenever it must not be used.

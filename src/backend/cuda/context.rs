@@ -12,6 +12,10 @@ use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
 use crate::sync::{Mutex, RwLock};
 
+/// Read-locked while tallow itself holds a primary context. If its hold were the last, the context
+/// would end unnoticed.
+pub(super) static OWN_HOLDS: RwLock<()> = RwLock::new(());
+
 /// After a reset the driver reuses the handle; that is another `Context`.
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
@@ -67,7 +71,7 @@ impl Context {
 
     /// Blocks until all of its work has ended, unless that would spoil a capture.
     pub(crate) fn synchronize(&self) -> Outcome {
-        if super::capture::while_none_begins_or_ends(|any| any) {
+        if super::capture::may_be_under_way() {
             return Err(Status::NOT_READY);
         }
         // SAFETY: the call has no arguments.
@@ -79,6 +83,7 @@ impl Context {
         let spare = std::mem::take(&mut *self.spare_events.lock());
         // SAFETY: the events are ours and unused.
         unsafe { self.destroy_events(spare) };
+        let _no_own_holds = OWN_HOLDS.write();
         let mut alive = self.alive.write();
         if call() {
             *alive = false;

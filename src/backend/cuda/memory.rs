@@ -10,11 +10,12 @@ use cudarc::driver::sys::{
 };
 
 use super::capture::Relaxed;
-use super::context::{Current, undo};
+use super::context::{Current, OWN_HOLDS, undo};
 use super::{Driver, output};
 use crate::Bytes;
 use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
 use crate::heap::MAX_BYTES;
+use crate::sync::RwLockReadGuard;
 
 /// The granule of every card seen so far.
 const USUAL_GRANULE: u64 = 2 << 20;
@@ -113,6 +114,12 @@ impl Backend for CudaBackend {
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {
         Ok(Box::new(self.bind()?))
     }
+
+    fn empty_other_caches(&self) -> Outcome {
+        let _bound = self.bind()?;
+        // SAFETY: the pool is the driver's, and keeps what is in use.
+        unsafe { (self.driver).cuMemPoolTrimTo(self.driver.default_pool(self.device)?, 0) }
+    }
 }
 
 /// A hold on a device's primary context. tallow keeps none, so that the program can end it.
@@ -120,16 +127,19 @@ struct Primary {
     driver: &'static Driver,
     device: i32,
     context: usize,
+    _hold: RwLockReadGuard<'static, ()>,
 }
 
 impl Primary {
     fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
+        let _hold = OWN_HOLDS.read();
         // SAFETY: the call writes only to its output.
         let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
         Ok(Self {
             driver,
             device,
             context,
+            _hold,
         })
     }
 }

@@ -11,6 +11,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use super::capture::Capturing;
 use super::context::Passed;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
 use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
@@ -67,15 +68,32 @@ impl CudaStream {
         is_free().then_some(fence).ok_or(Status::NOT_READY)
     }
 
+    /// Nothing can be asked about the whole context. The legacy stream does say whether it can be
+    /// used, although a capture on a blocking stream could begin just after.
+    fn fence_beside_unseen_captures(&self, urgency: Urgency) -> Outcome<Arc<dyn Fence>> {
+        self.fence_beside_captures().or_else(|status| {
+            // SAFETY: the legacy stream is always valid.
+            let is_free = || unsafe { !capture::is_capturing(self.context.driver, LEGACY_STREAM) };
+            if self.legacy_will_do(urgency) && is_free() {
+                self.record_on(LEGACY_STREAM)
+            } else {
+                Err(status)
+            }
+        })
+    }
+
+    /// A program that uses the legacy stream is used to its stalls.
+    fn legacy_will_do(&self, urgency: Urgency) -> bool {
+        self.handle == LEGACY_STREAM || (self.thread.is_some() && urgency == Urgency::Pressing)
+    }
+
     fn fence_freely(&self, urgency: Urgency) -> Outcome<Arc<dyn Fence>> {
         let is_legacy = self.handle == LEGACY_STREAM;
         if self.can_be_named() && (!is_legacy || urgency == Urgency::Pressing) {
             return self.record_on(self.handle);
         }
-        // A program that uses the legacy stream is used to its stalls.
-        let legacy_will_do = is_legacy || (self.thread.is_some() && urgency == Urgency::Pressing);
         match self.record_on_context() {
-            Err(_) if legacy_will_do => self.record_on(LEGACY_STREAM),
+            Err(_) if self.legacy_will_do(urgency) => self.record_on(LEGACY_STREAM),
             fence => fence,
         }
     }
@@ -83,13 +101,11 @@ impl CudaStream {
 
 impl Stream for CudaStream {
     fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>> {
-        let fence = capture::while_none_begins_or_ends(|may_be_capturing| {
-            self.context.run(|| {
-                if may_be_capturing {
-                    self.fence_beside_captures()
-                } else {
-                    self.fence_freely(urgency)
-                }
+        let fence = capture::while_none_begins_or_ends(|capturing| {
+            self.context.run(|| match capturing {
+                Capturing::No => self.fence_freely(urgency),
+                Capturing::Perhaps => self.fence_beside_unseen_captures(urgency),
+                Capturing::Yes => self.fence_beside_captures(),
             })
         });
         if self.context.has_ended() {
@@ -103,10 +119,10 @@ impl Stream for CudaStream {
             return fence.has_passed().then_some(()).ok_or(Status::NOT_READY);
         };
         let driver = self.context.driver;
-        capture::while_none_begins_or_ends(|may_be_capturing| {
+        capture::while_none_begins_or_ends(|capturing| {
             // SAFETY: the handle can be named, and the fence keeps its event.
             self.context.run(|| unsafe {
-                if may_be_capturing && capture::is_capturing(driver, self.handle) {
+                if capturing != Capturing::No && capture::is_capturing(driver, self.handle) {
                     return Err(Status::NOT_READY);
                 }
                 driver.cuStreamWaitEvent(self.handle, event, 0)
