@@ -5,10 +5,11 @@
 use std::ops::Range;
 
 use super::machine::{Machine, ThisMachine};
-use crate::backend::cuda::{Link, Piece, Pinned, capture};
+use crate::backend::cuda::capture::{self, Capturing};
+use crate::backend::cuda::{Link, Piece, Pinned};
 use crate::install::installed;
 use crate::pool::Store;
-use crate::{Adapter, Captures, Device, Pool, SleepError};
+use crate::{Adapter, Device, Pool, SleepError};
 
 impl<A: Adapter> Device<A> {
     /// Moves the contents of `pool` to pinned host memory, and gives its pages back to the card.
@@ -98,10 +99,9 @@ impl<A: Adapter> Device<A> {
             driver: runtime.driver,
             backend: card.backend(),
         };
-        let sees_captures = runtime.config.captures == Captures::Hooked;
-        capture::while_none_begins_or_ends(|is_capturing| match is_capturing && sees_captures {
-            true => Err(SleepError::InUse),
-            false => Ok(link.synchronize()?),
+        capture::while_none_begins_or_ends(|capturing| match capturing {
+            Capturing::Yes => Err(SleepError::InUse),
+            Capturing::No | Capturing::Perhaps => Ok(link.synchronize()?),
         })?;
         card.sleep(pool.account(), |blocks| Ok(Box::new(save(link, blocks)?)))
     }

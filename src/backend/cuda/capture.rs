@@ -28,7 +28,7 @@ static EXPECTS_UNSEEN: AtomicBool = AtomicBool::new(false);
 
 /// Whether any stream of the process is capturing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Capturing {
+pub(crate) enum Capturing {
     No,
     /// None is known to be, but captures can begin out of sight.
     Perhaps,
@@ -45,7 +45,7 @@ pub(crate) fn change<T>(call: impl FnOnce(&mut usize) -> T) -> T {
     call(&mut CAPTURES.write())
 }
 
-pub(super) fn while_none_begins_or_ends<T>(calls: impl FnOnce(Capturing) -> T) -> T {
+pub(crate) fn while_none_begins_or_ends<T>(calls: impl FnOnce(Capturing) -> T) -> T {
     let captures = CAPTURES.read();
     calls(match *captures {
         0 if EXPECTS_UNSEEN.load(Ordering::Acquire) => Capturing::Perhaps,
