@@ -72,7 +72,7 @@ impl FreeIndex {
     }
 
     /// Files a block anew after its size has changed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resized(&mut self, nodes: &mut Nodes, id: NodeId) {
         let bucket = Bucket::of(nodes[id].arena, nodes[id].size);
         if bucket != nodes[id].bucket {

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use super::lane::Cache;
 use super::pages::PageTable;
 use super::{Lane, Ticket};
-use crate::heap::Arena;
+use crate::heap::{Arena, FreeBlock};
 use crate::sync::MutexGuard;
 
 #[derive(Clone, Debug)]
 pub(super) struct IdlePage {
     pub(super) home: Range<u64>,
     pub(super) is_finished: bool,
-
     /// Its number in the page table.
     pub(super) number: usize,
     arena: Arena,
@@ -27,7 +26,6 @@ impl IdlePage {
         Self {
             home: 0..size,
             is_finished,
-
             number: 0,
             arena: Arena::Large,
             epoch: 0,
@@ -44,7 +42,6 @@ impl IdlePage {
 pub(super) struct Survey<'a> {
     donors: Vec<(&'a Arc<Lane>, MutexGuard<'a, Cache>)>,
     pub(super) idle: Vec<IdlePage>,
-
     granule: u64,
 }
 
@@ -62,7 +59,6 @@ impl<'a> Survey<'a> {
         Self {
             donors: Vec::new(),
             idle: Vec::new(),
-
             granule,
         }
     }
@@ -75,25 +71,42 @@ impl<'a> Survey<'a> {
         cache: MutexGuard<'a, Cache>,
         epoch: u64,
     ) {
-        let (donor, found) = (self.donors.len(), self.idle.len());
-        let finished = cache.timeline.finished();
+        let found = self.idle.len();
         for block in cache.heap.free_blocks(self.granule) {
             if block.epoch <= epoch {
-                self.idle
-                    .extend(table.within(block.range).map(|mapping| IdlePage {
-                        home: mapping.range.clone(),
-                        is_finished: block.epoch <= finished,
-
-                        number: mapping.page,
-                        arena: block.arena,
-                        epoch: block.epoch,
-                        donor,
-                    }));
+                self.add(table, &cache, block);
             }
         }
         if self.idle.len() > found {
             self.donors.push((lane, cache));
         }
+    }
+
+    /// The idle pages of one free block of `lane`, in address order.
+    pub(super) fn of_block(
+        table: &PageTable,
+        lane: &'a Arc<Lane>,
+        cache: MutexGuard<'a, Cache>,
+        block: FreeBlock,
+    ) -> Self {
+        let mut survey = Self::new(0);
+        survey.add(table, &cache, block);
+        survey.donors.push((lane, cache));
+        survey
+    }
+
+    /// `block` is of the lane that will be the next donor.
+    fn add(&mut self, table: &PageTable, cache: &Cache, block: FreeBlock) {
+        let is_finished = block.epoch <= cache.timeline.finished();
+        self.idle
+            .extend(table.within(block.range).map(|mapping| IdlePage {
+                home: mapping.range.clone(),
+                is_finished,
+                number: mapping.page,
+                arena: block.arena,
+                epoch: block.epoch,
+                donor: self.donors.len(),
+            }));
     }
 
     /// Takes the pages with these indices, in this order, and unlocks the lanes.

@@ -13,7 +13,7 @@ use crate::backend::{Handle, Memory, Outcome};
 use crate::heap::Request;
 
 /// The pages that will hold a block, in address order.
-pub(super) struct Plan {
+pub(super) struct Transfer {
     /// Idle pages, each with its new home.
     reused: Vec<(Claim, u64)>,
     /// How many of the last of `reused` are not mapped there yet.
@@ -34,7 +34,7 @@ struct Progress {
     mapped: Vec<Range<u64>>,
 }
 
-impl Plan {
+impl Transfer {
     pub(super) fn new(survey: Survey<'_>, window: Window, filling: Filling) -> Self {
         let (mut chosen, mut homes): (Vec<_>, Vec<_>) = window.pages.into_iter().unzip();
         let mut end = window.end;
@@ -63,7 +63,7 @@ impl Card {
         memory: Option<&dyn Memory>,
         lane: &Arc<Lane>,
         request: Request,
-        mut plan: Plan,
+        mut plan: Transfer,
     ) -> Outcome<Option<u64>> {
         let can_map = self.abilities().addresses.is_some();
         if let Some(memory) = memory.filter(|_| !plan.traded.is_empty()) {
@@ -128,7 +128,7 @@ impl Card {
     }
 
     /// Makes the lane's stream wait for whatever may still use the plan's pages.
-    fn order_behind_users(&self, lane: &Lane, plan: &Plan) -> Outcome {
+    fn order_behind_users(&self, lane: &Lane, plan: &Transfer) -> Outcome {
         let own = Arc::clone(&lane.lock().timeline);
         let mut awaited = Vec::new();
         for (claim, _) in &plan.reused {
@@ -164,7 +164,7 @@ impl Card {
         &self,
         table: &mut PageTable,
         lane: &Arc<Lane>,
-        plan: Plan,
+        plan: Transfer,
         created: &[(Handle, u64)],
     ) -> Option<Range<u64>> {
         let mut covered: Option<Range<u64>> = None;
@@ -205,7 +205,7 @@ impl Progress {
         &mut self,
         table: &PageTable,
         memory: &dyn Memory,
-        plan: &Plan,
+        plan: &Transfer,
         can_map: bool,
     ) -> Outcome {
         // First, since this is the call that is likely to fail.
