@@ -42,6 +42,9 @@ pub trait Adapter: 'static {
     /// begins and ends. One thread's scopes may nest; another thread's are refused meanwhile.
     const SCOPES_ARE_DEVICE_WIDE: bool = false;
 
+    /// Words, any of which in an error's `Debug` text means that the GPU was out of memory.
+    const OUT_OF_MEMORY_MESSAGES: &[&str] = &["CUDA_ERROR_OUT_OF_MEMORY"];
+
     /// Opens a GPU. tallow is installed by then.
     fn open_cuda(ordinal: usize) -> Result<Self::Device, Self::Error>;
 

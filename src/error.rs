@@ -67,6 +67,15 @@ pub enum Error {
     /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
     #[error("tallow does not manage the memory of {0}")]
     NotManaged(crate::Location),
+    /// The trace file cannot be written.
+    #[error("cannot write the trace {path:?}: {reason}")]
+    #[non_exhaustive]
+    Trace {
+        /// The file.
+        path: std::path::PathBuf,
+        /// The system's message.
+        reason: String,
+    },
     /// The driver refused a call.
     #[error("the CUDA driver failed: {0}")]
     Driver(#[from] Status),

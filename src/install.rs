@@ -1,7 +1,7 @@
 //! Switching tallow on, and proving that it is in the path.
 
 use crate::hook::runtime::{self, Reach, Runtime};
-use crate::{Config, Error};
+use crate::{Config, Error, report};
 
 /// Makes tallow serve the program's GPU allocations from now on, with the settings of
 /// `TALLOW_CONF`. Call it before any use of CUDA. Calling it again does nothing.
@@ -19,11 +19,11 @@ pub fn install() -> Result<(), Error> {
 /// [`install`] for the preload library, which is in front of the driver already.
 #[doc(hidden)]
 pub fn install_preloaded() -> Result<(), Error> {
-    runtime::install(from_environment, Reach::AsItIs).map(drop)
+    runtime::install(from_environment, report::start, Reach::AsItIs).map(drop)
 }
 
 pub(crate) fn installed() -> Result<&'static Runtime, Error> {
-    runtime::install(from_environment, Reach::WithShim)
+    runtime::install(from_environment, report::start, Reach::WithShim)
 }
 
 fn from_environment() -> Result<Config, Error> {
@@ -38,7 +38,7 @@ impl Config {
     /// As for [`install`], and if tallow is installed already with other settings.
     pub fn install(self) -> Result<(), Error> {
         let config = self.with_environment()?;
-        let runtime = runtime::install(|| Ok(config.clone()), Reach::WithShim)?;
+        let runtime = runtime::install(|| Ok(config.clone()), report::start, Reach::WithShim)?;
         (runtime.config == config)
             .then_some(())
             .ok_or(Error::AlreadyInstalled)
@@ -63,7 +63,7 @@ pub fn check<T, E>(
     allocate_and_free: impl FnOnce() -> Result<T, E>,
 ) -> Result<Result<T, E>, Error> {
     installed()?;
-    let Some(runtime) = runtime::active() else {
+    let Some(runtime) = runtime::watching() else {
         return Ok(allocate_and_free());
     };
     let before = runtime.calls_seen();

@@ -12,13 +12,14 @@ mod hook;
 mod install;
 pub mod plan;
 mod pool;
+mod report;
 mod size;
 mod sync;
 
 pub use adapter::{Adapter, ByOrdinal, Location, StreamAdapter};
 pub use backend::Status;
 pub use config::{Captures, Config, ConfigError};
-pub use device::{Device, Pool, device, device_count};
+pub use device::{Device, Mode, Pool, device, device_count};
 pub use error::Error;
 #[doc(hidden)]
 pub use hook::{entries, entries::entry_points, shim};
@@ -26,4 +27,7 @@ pub use hook::{entries, entries::entry_points, shim};
 pub use install::install_preloaded;
 pub use install::{check, install};
 pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, SleepError, Stats};
+pub use report::{
+    Breakdown, Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace,
+};
 pub use size::{Bytes, Size, SizeError, parse_size};

@@ -7,7 +7,7 @@ use crate::{Adapter, Device, Error};
 impl<A: Adapter> Device<A> {
     /// Runs `work` with `choice` in force for the tensors that it makes on this device.
     pub(crate) fn choosing<T>(&self, choice: Choice, work: impl FnOnce() -> T) -> Result<T, Error> {
-        let Ok(gpu) = self.gpu() else {
+        let Some(gpu) = self.gpu().ok().or_else(|| self.observed()) else {
             return Ok(work());
         };
         let turn = A::SCOPES_ARE_DEVICE_WIDE.then(|| {

@@ -2,12 +2,14 @@
 
 mod choosing;
 mod pools;
+mod reports;
 
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
 pub use pools::Pool;
+pub use reports::Mode;
 
 use crate::hook::runtime::{self, Gpu};
 use crate::hook::streams;
@@ -155,7 +157,7 @@ impl<A: Adapter> Device<A> {
 
     /// What tallow holds on the device, and how well it is reused.
     pub fn stats(&self) -> Stats {
-        self.flushed()
+        self.watched_and_flushed()
             .map(|card| card.stats(None))
             .unwrap_or_default()
     }
@@ -166,7 +168,7 @@ impl<A: Adapter> Device<A> {
     ///
     /// If the driver will not say.
     pub fn memory_info(&self) -> Result<MemoryInfo, Error> {
-        let card = match (self.flushed(), self.memory_location()) {
+        let card = match (self.watched_and_flushed(), self.memory_location()) {
             (Some(card), _) => card,
             // With tallow disabled the card stays empty, but can still ask the driver.
             (None, Location::Cuda(ordinal)) => &installed()?.gpu(ordinal as i32)?.card,
@@ -177,7 +179,7 @@ impl<A: Adapter> Device<A> {
 
     /// Lowers every peak to its current value.
     pub fn reset_peaks(&self) {
-        if let Some(card) = self.flushed() {
+        if let Some(card) = self.watched_and_flushed() {
             card.reset_peaks(None);
         }
     }

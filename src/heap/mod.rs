@@ -69,6 +69,16 @@ impl Request {
         (self.bytes + ALIGNMENT - 1) & !(ALIGNMENT - 1)
     }
 
+    /// The block that it is if somebody else has served it.
+    pub(crate) fn served_at(self, address: u64) -> Block {
+        Block {
+            address,
+            size: self.size(),
+            requested: self.bytes,
+            label: self.label,
+        }
+    }
+
     #[inline]
     pub(crate) fn arena(self) -> Arena {
         if self.bytes <= MAX_SMALL {

@@ -4,7 +4,7 @@
 
 use std::sync::Once;
 
-use super::{captures, forward, route, runtime, streams};
+use super::{captures, forward, observe, route, runtime, streams};
 use crate::backend::cuda::{LEGACY_STREAM, capture};
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
@@ -35,7 +35,8 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuMemAllocAsync(address, bytes, stream) };
     let Some(runtime) = runtime::active().filter(|_| !address.is_null()) else {
-        return call();
+        // SAFETY: the call writes the address, and the caller vouches for the stream.
+        return unsafe { observe::allocate(address, bytes, Some(stream), call) };
     };
     // SAFETY: the call writes the address.
     let by_driver = || unsafe { forward::allocate(runtime, address, bytes, Some(stream), call) };
@@ -55,7 +56,12 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
         forward::count_allocation();
         0
     } else {
-        let request = Request::new(bytes as u64, route.label()).ok_or(Status::OUT_OF_MEMORY)?;
+        let Some(request) = Request::new(bytes as u64, route.label()) else {
+            route
+                .card
+                .note_refusal(route.card.default_pool(), bytes as u64);
+            return Err(Status::OUT_OF_MEMORY);
+        };
         match route.card.allocate(&route.lane, request) {
             Ok(block) => block,
             Err(Failure::OutOfMemory) => return Err(Status::OUT_OF_MEMORY),
@@ -92,7 +98,7 @@ unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
     let driver = runtime::driver()?;
     let Some(card) = card_covering(address) else {
         // SAFETY: the caller's own call.
-        return forward::free(address, || unsafe {
+        return forward::free(address, Some(stream), || unsafe {
             driver.cuMemFreeAsync(address, stream)
         });
     };
@@ -118,7 +124,7 @@ pub(super) unsafe fn free_plainly(address: u64) -> Outcome {
             captures::graphs_using(driver, card, address, None)
         }?),
         // SAFETY: the caller's own call.
-        None => forward::free(address, || unsafe { driver.cuMemFree_v2(address) }),
+        None => forward::free(address, None, || unsafe { driver.cuMemFree_v2(address) }),
     }
 }
 

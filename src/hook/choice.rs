@@ -47,6 +47,15 @@ struct State {
 /// A thread's right to make device-wide choices.
 pub(crate) struct Turn<'a>(&'a Choices);
 
+/// The label of what this thread allocates on `card`: its own, else the device's.
+pub(crate) fn label_on(card: &Card) -> u32 {
+    let of_device = || runtime::watching()?.opened_gpu(card.ordinal() as i32);
+    match route::label() {
+        0 => of_device().map_or(0, |gpu| gpu.choices.0.lock().scope_label),
+        own => own,
+    }
+}
+
 impl Choices {
     /// The pool, unless it is the default, and the label.
     pub(super) fn in_force(&self) -> (Option<Arc<Lease>>, u32) {

@@ -8,14 +8,15 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::runtime::{self, Runtime};
-use super::streams;
+use super::{choice, observe, streams};
 use crate::backend::cuda::capture;
 use crate::backend::{Outcome, Status};
+use crate::heap::Block;
 use crate::pool::{Card, Patience};
 use crate::sync::Mutex;
 
-/// The card and size of each, by address.
-static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, u64)>> = Mutex::new(BTreeMap::new());
+/// Each with its card, by address.
+static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, Block)>> = Mutex::new(BTreeMap::new());
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 static FREES: AtomicU64 = AtomicU64::new(0);
 
@@ -28,6 +29,19 @@ pub(super) fn count_allocation() {
     ALLOCATIONS.fetch_add(1, Relaxed);
 }
 
+pub(super) fn count_free() {
+    FREES.fetch_add(1, Relaxed);
+}
+
+/// The live blocks that the driver has served on `card`.
+pub(crate) fn blocks(card: &Card) -> Vec<Block> {
+    let blocks = BLOCKS.lock();
+    let on_card = blocks
+        .values()
+        .filter(|(owner, _)| std::ptr::eq(*owner, card));
+    on_card.map(|&(_, block)| block).collect()
+}
+
 /// # Safety
 ///
 /// As for `cuMemAlloc`.
@@ -38,7 +52,8 @@ pub(super) unsafe fn allocate_plainly(address: *mut u64, bytes: usize) -> Outcom
     match runtime::active() {
         // SAFETY: the call writes the address.
         Some(runtime) => unsafe { allocate(runtime, address, bytes, None, call) },
-        None => call(),
+        // SAFETY: likewise.
+        None => unsafe { observe::allocate(address, bytes, None, call) },
     }
 }
 
@@ -69,8 +84,13 @@ pub(super) unsafe fn allocate(
     else {
         return call();
     };
+    let note_refusal = |status: &Status| {
+        if *status == Status::OUT_OF_MEMORY {
+            card.note_refusal(card.default_pool(), bytes);
+        }
+    };
     if bytes > card.abilities().capacity {
-        return call();
+        return call().inspect_err(note_refusal);
     }
     let attempt = || {
         // SAFETY: the call writes the address.
@@ -78,7 +98,9 @@ pub(super) unsafe fn allocate(
         Some(outcome).filter(|&outcome| outcome != Err(Status::OUT_OF_MEMORY))
     };
     let outcome = card.with_relief(card.default_pool(), bytes, attempt);
-    outcome.unwrap_or(Err(Status::OUT_OF_MEMORY))
+    outcome
+        .unwrap_or(Err(Status::OUT_OF_MEMORY))
+        .inspect_err(note_refusal)
 }
 
 /// # Safety
@@ -107,23 +129,31 @@ unsafe fn allocate_on(
         }
         outcome => outcome,
     };
-    let dismissed = match outcome {
-        // SAFETY: the call has written it. An earlier block there was freed behind tallow's back.
-        Ok(()) => BLOCKS.lock().insert(unsafe { *address }, (card, bytes)),
-        Err(_) => Some((card, bytes)),
-    };
-    if let Some((card, bytes)) = dismissed {
+    if outcome.is_err() {
         card.dismiss_outside(bytes);
+        return outcome;
+    }
+    let block = Block {
+        // SAFETY: the call has written it.
+        address: unsafe { *address },
+        size: bytes,
+        requested: bytes,
+        label: choice::label_on(card),
+    };
+    // An earlier block there was freed behind tallow's back.
+    if let Some((card, earlier)) = BLOCKS.lock().insert(block.address, (card, block)) {
+        card.dismiss_outside(earlier.size);
     }
     outcome
 }
 
-/// Makes `call`, which frees `address`.
-pub(super) fn free(address: u64, call: impl FnOnce() -> Outcome) -> Outcome {
+/// Makes `call`, which frees `address` on `stream`, or plainly.
+pub(super) fn free(address: u64, stream: Option<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
     if runtime::active().is_none() {
+        observe::free(address, stream);
         return call();
     }
-    FREES.fetch_add(1, Relaxed);
+    count_free();
     if address == 0 {
         return Ok(());
     }
@@ -131,7 +161,7 @@ pub(super) fn free(address: u64, call: impl FnOnce() -> Outcome) -> Outcome {
     let block = BLOCKS.lock().remove(&address);
     let outcome = call();
     match (block, outcome) {
-        (Some((card, bytes)), Ok(())) => card.dismiss_outside(bytes),
+        (Some((card, block)), Ok(())) => card.dismiss_outside(block.size),
         (Some(block), Err(_)) => drop(BLOCKS.lock().insert(address, block)),
         (None, _) => {}
     }
@@ -141,8 +171,8 @@ pub(super) fn free(address: u64, call: impl FnOnce() -> Outcome) -> Outcome {
 /// Forgets the blocks on `card` that have died with their context.
 pub(super) fn forget(card: &Card) {
     let mut blocks = BLOCKS.lock();
-    for (_, (_, bytes)) in blocks.extract_if(.., |_, (owner, _)| std::ptr::eq(*owner, card)) {
-        card.dismiss_outside(bytes);
+    for (_, (_, block)) in blocks.extract_if(.., |_, (owner, _)| std::ptr::eq(*owner, card)) {
+        card.dismiss_outside(block.size);
     }
 }
 

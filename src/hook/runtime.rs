@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use once_cell::sync::OnceCell;
@@ -11,7 +12,7 @@ use super::entries::entry_points;
 use super::{route, shim, simulator};
 use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture};
 use crate::backend::{Outcome, Status};
-use crate::pool::{Card, Policy};
+use crate::pool::{Card, Observer, Policy};
 use crate::{Captures, Config, Error, Size};
 
 pub(crate) const MAX_DEVICES: usize = 64;
@@ -20,9 +21,13 @@ static RUNTIME: OnceCell<Runtime> = OnceCell::new();
 /// In a forked child the driver is unusable, and any lock may be held by a thread that is gone.
 static FORKED: AtomicBool = AtomicBool::new(false);
 
+pub(crate) type Observers = Vec<Arc<dyn Observer>>;
+
 pub(crate) struct Runtime {
     pub(crate) driver: &'static Driver,
     pub(crate) config: Config,
+    /// For every card.
+    observers: Observers,
     gpus: [OnceCell<Gpu>; MAX_DEVICES],
 }
 
@@ -43,11 +48,17 @@ pub(crate) enum Reach {
 /// Only the first success does anything.
 pub(crate) fn install(
     config: impl FnOnce() -> Result<Config, Error>,
+    start_observers: fn(&Config) -> Result<Observers, Error>,
     reach: Reach,
 ) -> Result<&'static Runtime, Error> {
     RUNTIME.get_or_try_init(|| {
         let config = config()?;
         let driver = open_driver()?;
+        let observers = if config.enabled {
+            start_observers(&config)?
+        } else {
+            Vec::new()
+        };
         if !config.enabled {
             log::info!("tallow is disabled: the driver allocates");
         } else if reach == Reach::WithShim {
@@ -60,14 +71,26 @@ pub(crate) fn install(
         Ok(Runtime {
             driver,
             config,
+            observers,
             gpus: [const { OnceCell::new() }; MAX_DEVICES],
         })
     })
 }
 
-/// The runtime, if tallow is installed and enabled.
+/// The runtime, if tallow serves allocations.
 #[inline]
 pub(crate) fn active() -> Option<&'static Runtime> {
+    watching().filter(|runtime| !runtime.config.observe_only)
+}
+
+/// The runtime, if tallow only observes.
+pub(crate) fn observing() -> Option<&'static Runtime> {
+    watching().filter(|runtime| runtime.config.observe_only)
+}
+
+/// The runtime, if tallow is installed and enabled.
+#[inline]
+pub(crate) fn watching() -> Option<&'static Runtime> {
     RUNTIME
         .get()
         .filter(|runtime| runtime.config.enabled && !FORKED.load(Relaxed))
@@ -120,8 +143,16 @@ impl Runtime {
             guard_against_fork();
             let backend = CudaBackend::open(self.driver, device)?;
             let card = Card::new(device as usize, backend, self.config.policy);
-            simulator::watch(&card);
-            self.open_overflow(&card);
+            if self.config.observe_only {
+                card.set_limit(u64::MAX);
+            }
+            for observer in &self.observers {
+                card.add_observer(Arc::clone(observer));
+            }
+            if !self.config.observe_only {
+                simulator::watch(&card);
+                self.open_overflow(&card);
+            }
             Ok(Gpu {
                 card,
                 choices: Choices::default(),

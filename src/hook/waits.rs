@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 
-use super::{runtime, streams};
+use super::{observe, runtime, streams};
 use crate::backend::Outcome;
 use crate::backend::cuda::Driver;
 use crate::pool::Event;
@@ -52,7 +52,7 @@ fn around(stream: usize, wait: impl FnOnce(&Driver) -> Outcome) -> Outcome {
         ))
     });
     let Some((card, timeline)) = served else {
-        return wait(driver);
+        return wait(driver).inspect(|()| observe::waited(stream));
     };
     card.before_wait(&timeline);
     wait(driver)?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Account, Lane};
+use crate::heap::Block;
 
 /// The bytes that change on a hit or a free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +75,8 @@ pub(super) struct Book {
     pub(super) failures: u64,
     /// The totals of lanes that are gone.
     past: Totals,
+    /// The blocks that the driver serves while tallow only observes.
+    observed: Levels,
     /// How far the ceilings can still be raised.
     spare: Levels,
 }
@@ -82,6 +85,20 @@ impl Book {
     pub(super) fn add_reserved(&mut self, bytes: u64) {
         self.reserved += bytes;
         self.peak_reserved = self.peak_reserved.max(self.reserved);
+    }
+
+    pub(super) fn observe_allocation(&mut self, block: &Block) {
+        self.past.allocations += 1;
+        self.past.bytes_allocated = self.past.bytes_allocated.wrapping_add(block.size);
+        self.observed.requested += block.requested;
+        self.observed.allocated += block.size;
+        self.peaks = self.peaks.zip(self.observed, u64::max);
+    }
+
+    pub(super) fn observe_free(&mut self, block: &Block) {
+        self.past.frees += 1;
+        self.observed.requested -= block.requested;
+        self.observed.allocated -= block.size;
     }
 
     fn reset_peaks(&mut self) {
@@ -156,7 +173,7 @@ impl Ledger {
     /// Adds up the lanes, and lowers each one's ceilings to its levels.
     fn tally(&mut self, lanes: &[Arc<Lane>]) {
         for book in self.books() {
-            book.levels = Levels::default();
+            book.levels = book.observed;
             book.totals = book.past;
         }
         for lane in lanes {

@@ -21,6 +21,7 @@ pub(crate) enum Failure {
 
 /// An allocation that cannot be served as things stand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Shortage {
     /// The device's ordinal.
@@ -58,7 +59,7 @@ impl Card {
                 self.ordinal(),
                 Bytes(shortage.requested)
             );
-            self.tell(&lane.pool, || Event::OutOfMemory(shortage));
+            self.tell_all(&lane.pool, &Event::OutOfMemory(shortage));
         }
         result
     }
@@ -197,7 +198,7 @@ impl Card {
         self.abilities().addresses.is_some() && self.table.lock().holes.find(size).is_none()
     }
 
-    fn shortage(&self, pool: &Account, requested: u64) -> Shortage {
+    pub(super) fn shortage(&self, pool: &Account, requested: u64) -> Shortage {
         Shortage {
             device: self.ordinal(),
             requested,

@@ -35,6 +35,7 @@ mod lane;
 mod layout;
 mod ledger;
 mod miss;
+mod observed;
 mod observer;
 mod outside;
 mod pages;

@@ -27,13 +27,31 @@ pub(crate) enum Event {
 pub(crate) trait Observer: Send + Sync {
     /// Mostly runs under a lock, so it must be brief and must not call the card.
     fn observe(&self, card: &Card, pool: &Account, event: &Event);
+
+    /// If not, it is only sure to be told of [`Event::OutOfMemory`], and hits do not pay for it.
+    fn needs_every_event(&self) -> bool {
+        true
+    }
 }
 
 impl Card {
     pub(crate) fn add_observer(&self, observer: Arc<dyn Observer>) {
         let mut observers = self.observers.write();
         *observers = observers.iter().cloned().chain([observer]).collect();
-        self.observed.store(true, Relaxed);
+        self.observed.store(
+            observers.iter().any(|each| each.needs_every_event()),
+            Relaxed,
+        );
+    }
+
+    pub(crate) fn remove_observer(&self, observer: &dyn Observer) {
+        let mut observers = self.observers.write();
+        let is_other = |each: &&Arc<dyn Observer>| !std::ptr::addr_eq(&***each, observer);
+        *observers = observers.iter().filter(is_other).cloned().collect();
+        self.observed.store(
+            observers.iter().any(|each| each.needs_every_event()),
+            Relaxed,
+        );
     }
 
     #[inline]
@@ -44,7 +62,7 @@ impl Card {
     }
 
     #[cold]
-    fn tell_all(&self, pool: &Account, event: &Event) {
+    pub(super) fn tell_all(&self, pool: &Account, event: &Event) {
         let observers = Arc::clone(&self.observers.read());
         for observer in observers.iter() {
             observer.observe(self, pool, event);

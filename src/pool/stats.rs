@@ -10,6 +10,7 @@ use crate::backend::Outcome;
 
 /// A number of bytes now, and the most that it has been since the peaks were reset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Gauge {
     /// Now.
@@ -20,6 +21,7 @@ pub struct Gauge {
 
 /// How often memory was reused, and what it cost when it could not be. All are running totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Reuse {
     /// Allocations that needed no memory call to the driver.
@@ -50,6 +52,7 @@ impl Reuse {
 
 /// What tallow holds on a device, or in one pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The bytes that live blocks were asked to have.
@@ -67,6 +70,8 @@ pub struct Stats {
     pub overflow: Gauge,
     /// Blocks handed out so far.
     pub allocations: u64,
+    /// The bytes of those blocks.
+    pub bytes_allocated: u64,
     /// Blocks freed so far.
     pub frees: u64,
     /// Allocations that failed for lack of memory.
@@ -79,6 +84,7 @@ pub struct Stats {
 
 /// A device's memory as a whole, and tallow's part in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct MemoryInfo {
     /// The device's memory.
@@ -167,6 +173,7 @@ impl From<&Book> for Stats {
             reserved: gauge(book.reserved, book.peak_reserved),
             cached: gauge(cached, book.peaks.cached),
             allocations: book.totals.allocations,
+            bytes_allocated: book.totals.bytes_allocated,
             frees: book.totals.frees,
             failures: book.failures,
             reuse: Reuse {

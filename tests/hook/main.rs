@@ -15,6 +15,7 @@ mod plans;
 mod platforms;
 mod pools;
 mod probing;
+mod reports;
 mod reuse;
 mod sleep;
 #[cfg(feature = "spill")]

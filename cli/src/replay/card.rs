@@ -31,7 +31,11 @@ impl Card {
                 Work::Immediate
             });
         let sim = Sim::load(&settings)?;
-        tallow::install()?;
+        let config = tallow::Config::default();
+        job.recording
+            .iter()
+            .fold(config, tallow::Config::trace)
+            .install()?;
         let entry_point = |name: &std::ffi::CStr| {
             let entry = tallow::entry_points()
                 .iter()

@@ -1,9 +1,12 @@
 //! Settings, from a builder or from `TALLOW_CONF`.
 
+mod reports;
+
 use std::str::FromStr;
 
 use crate::Size;
 use crate::pool::Policy;
+pub(crate) use reports::Reports;
 
 const VARIABLE: &str = "TALLOW_CONF";
 
@@ -25,6 +28,8 @@ pub struct Config {
     pub(crate) overflow: Size,
     pub(crate) recycle_events: bool,
     pub(crate) captures: Captures,
+    pub(crate) observe_only: bool,
+    pub(crate) reports: Reports,
 }
 
 /// How tallow learns that a stream is being captured into a CUDA graph.
@@ -56,6 +61,8 @@ impl Default for Config {
             overflow: Size::bytes(0),
             recycle_events: true,
             captures: Captures::default(),
+            observe_only: false,
+            reports: Reports::default(),
         }
     }
 }
@@ -174,6 +181,21 @@ const KEYS: &[(&str, Setter)] = &[
             text,
             &[("hooked", Captures::Hooked), ("ask", Captures::Ask)],
         )?))
+    }),
+    ("observe_only", |config, text| {
+        Ok(config.observe_only(switch(text)?))
+    }),
+    ("trace", |config, text| {
+        Ok(config.trace(reports::path(text)?))
+    }),
+    ("trace_ring", |config, text| {
+        Ok(config.trace_ring(reports::count(text)?))
+    }),
+    ("backtraces", |config, text| {
+        Ok(config.backtraces(switch(text)?))
+    }),
+    ("live_at_exit", |config, text| {
+        Ok(config.live_at_exit(switch(text)?))
     }),
 ];
 

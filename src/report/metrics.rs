@@ -1,0 +1,112 @@
+//! The figures as Prometheus would name them, through the `metrics` facade.
+
+use metrics::{Unit, counter, describe_counter, describe_gauge, gauge};
+
+use super::Breakdown;
+use crate::Location;
+use crate::pool::Card;
+
+pub(crate) fn publish(card: &Card, location: Location) {
+    let (stats, breakdown) = (card.stats(None), Breakdown::of(card));
+    let device = match location {
+        Location::Cuda(ordinal) => [("device", ordinal.to_string())],
+        _ => [("device", "cpu".into())],
+    };
+    let bytes = |name: &'static str, value: u64, help: &'static str| {
+        describe_gauge!(name, Unit::Bytes, help);
+        gauge!(name, &device).set(value as f64);
+    };
+    let total = |name: &'static str, value: u64, help: &'static str| {
+        describe_counter!(name, help);
+        counter!(name, &device).absolute(value);
+    };
+
+    bytes(
+        "tallow_capacity_bytes",
+        card.abilities().capacity,
+        "The card's memory",
+    );
+    if let Ok(info) = card.memory_info() {
+        bytes("tallow_free_bytes", info.free, "What no process has taken");
+        bytes(
+            "tallow_available_bytes",
+            info.available,
+            "What this process can still allocate",
+        );
+    }
+    bytes(
+        "tallow_requested_bytes",
+        stats.requested.current,
+        "Live blocks, before rounding",
+    );
+    bytes(
+        "tallow_allocated_bytes",
+        stats.allocated.current,
+        "Live blocks",
+    );
+    bytes(
+        "tallow_allocated_peak_bytes",
+        stats.allocated.peak,
+        "The most in live blocks",
+    );
+    bytes(
+        "tallow_reserved_bytes",
+        stats.reserved.current,
+        "Pages taken from the driver",
+    );
+    bytes(
+        "tallow_reserved_peak_bytes",
+        stats.reserved.peak,
+        "The most in pages",
+    );
+
+    describe_gauge!(
+        "tallow_cached_bytes",
+        Unit::Bytes,
+        "Reserved, and in no live block"
+    );
+    for (state, value) in [
+        ("stranded", breakdown.stranded),
+        ("waiting", breakdown.waiting),
+        ("idle", breakdown.idle),
+    ] {
+        gauge!(
+            "tallow_cached_bytes",
+            &[device[0].clone(), ("state", state.into())]
+        )
+        .set(value as f64);
+    }
+
+    let reuse = stats.reuse;
+    total(
+        "tallow_allocations_total",
+        stats.allocations,
+        "Blocks handed out",
+    );
+    total("tallow_frees_total", stats.frees, "Blocks freed");
+    total(
+        "tallow_hits_total",
+        reuse.hits,
+        "Allocations that needed no memory call to the driver",
+    );
+    total(
+        "tallow_out_of_memory_total",
+        stats.failures,
+        "Allocations that failed",
+    );
+    total(
+        "tallow_driver_calls_total",
+        reuse.driver_calls,
+        "Memory calls to the driver",
+    );
+    total(
+        "tallow_moved_pages_total",
+        reuse.pages_moved,
+        "Idle pages mapped at a new address",
+    );
+    total(
+        "tallow_stream_waits_total",
+        reuse.stream_waits,
+        "Waits for another stream's memory",
+    );
+}

@@ -1,0 +1,46 @@
+//! Where the memory went: owners, snapshots, out-of-memory reports and recordings.
+//!
+//! All of it watches the cards from outside, as [`Observer`]s. Unless a recording or backtraces
+//! are switched on, nothing here runs on a hit but the read of the thread's label.
+
+mod backtraces;
+mod exit;
+mod labels;
+mod measure;
+#[cfg(feature = "metrics")]
+pub(crate) mod metrics;
+mod out_of_memory;
+mod owners;
+pub(crate) mod pytorch;
+mod recording;
+pub(crate) mod refusals;
+mod snapshot;
+mod system;
+
+use std::sync::Arc;
+
+use crate::pool::Observer;
+use crate::{Config, Error};
+
+pub(crate) use labels::Label;
+pub use labels::with_label;
+pub(crate) use measure::Meter;
+pub use measure::Usage;
+pub use out_of_memory::{Cause, OutOfMemory};
+pub use owners::{Owner, Site};
+pub use recording::write_trace;
+pub use snapshot::{Breakdown, Diff, Snapshot};
+
+/// Starts what `config` asks for, and returns the observers for every card in the order that they
+/// must be told: the recorder writes what the one before it has captured.
+pub(crate) fn start(config: &Config) -> Result<Vec<Arc<dyn Observer>>, Error> {
+    let reports = &config.reports;
+    reports.check()?;
+    let mut observers: Vec<Arc<dyn Observer>> = vec![Arc::new(refusals::Keeper)];
+    if reports.backtraces {
+        observers.push(Arc::new(backtraces::Tracer));
+    }
+    observers.extend(recording::start(reports)?);
+    exit::arrange(reports);
+    Ok(observers)
+}

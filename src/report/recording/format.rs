@@ -1,0 +1,159 @@
+//! Version 1 of the recording format, which `docs/traces.md` describes.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::report::Label;
+use crate::report::backtraces::Stack;
+use crate::report::labels::printable;
+
+const HEADER: &str =
+    "# tallow trace 1\nop,id,bytes,stream,device,address,time_us,available,pool,stack,label\n";
+
+#[derive(Clone)]
+pub(super) struct Row {
+    pub(super) device: usize,
+    pub(super) time_us: u64,
+    pub(super) entry: Entry,
+}
+
+#[derive(Clone)]
+pub(super) enum Entry {
+    Allocate {
+        id: u64,
+        bytes: u64,
+        stream: u64,
+        address: u64,
+        owner: Owner,
+    },
+    Free {
+        id: u64,
+        stream: u64,
+    },
+    Wait {
+        stream: u64,
+    },
+    Map(Range<u64>),
+    Unmap(Range<u64>),
+    OutOfMemory {
+        bytes: u64,
+        available: u64,
+        owner: Owner,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Owner {
+    pub(super) label: Label,
+    /// `None` for the default pool.
+    pub(super) pool: Option<Arc<str>>,
+    pub(super) stack: Option<Arc<Stack>>,
+}
+
+pub(super) struct Writer {
+    file: BufWriter<File>,
+    /// The stacks whose frames are in the file.
+    stacks: HashSet<usize>,
+}
+
+impl Writer {
+    pub(super) fn new(mut file: File) -> io::Result<Self> {
+        file.write_all(HEADER.as_bytes())?;
+        Ok(Self {
+            file: BufWriter::with_capacity(32 << 10, file),
+            stacks: HashSet::new(),
+        })
+    }
+
+    pub(super) fn row(&mut self, row: &Row) -> io::Result<()> {
+        let Row {
+            device,
+            time_us: time,
+            entry,
+        } = row;
+        if let Entry::Allocate {
+            owner: Owner {
+                stack: Some(stack), ..
+            },
+            ..
+        } = entry
+            && self.stacks.insert(stack.id)
+        {
+            for frame in stack.frames() {
+                writeln!(self.file, "frame,,,,,,,,,{},{}", stack.id, Field(frame))?;
+            }
+        }
+        let file = &mut self.file;
+        match entry {
+            Entry::Allocate {
+                id,
+                bytes,
+                stream,
+                address,
+                owner,
+            } => {
+                writeln!(
+                    file,
+                    "a,{id},{bytes},{stream},{device},{address:#x},{time},,{owner}"
+                )
+            }
+            Entry::Free { id, stream } => writeln!(file, "f,{id},,{stream},{device},,{time},,,,"),
+            Entry::Wait { stream } => writeln!(file, "s,,,{stream},{device},,{time},,,,"),
+            Entry::Map(page) | Entry::Unmap(page) => {
+                let op = if matches!(entry, Entry::Map(_)) {
+                    "map"
+                } else {
+                    "unmap"
+                };
+                let (address, bytes) = (page.start, page.end - page.start);
+                writeln!(file, "{op},,{bytes},,{device},{address:#x},{time},,,,")
+            }
+            Entry::OutOfMemory {
+                bytes,
+                available,
+                owner,
+            } => writeln!(file, "oom,,{bytes},,{device},,{time},{available},{owner}"),
+        }
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// The last three columns.
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},", Field(self.pool.as_deref().unwrap_or_default()))?;
+        if let Some(stack) = self
+            .stack
+            .as_ref()
+            .filter(|stack| !stack.frames().is_empty())
+        {
+            write!(f, "{}", stack.id)?;
+        }
+        write!(
+            f,
+            ",{}",
+            Field(self.label.path().as_deref().unwrap_or_default())
+        )
+    }
+}
+
+/// Text as one field, on one line.
+struct Field<'a>(&'a str);
+
+impl fmt::Display for Field<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = printable(self.0);
+        if text.contains([',', '"']) {
+            write!(f, "\"{}\"", text.replace('"', "\"\""))
+        } else {
+            f.write_str(&text)
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Records what the cards do, as a trace for `tallow replay`, `report` and `export`.
+//!
+//! A streamed trace goes to its file as it happens. A ring keeps only the latest events, and is
+//! written when memory runs out.
+
+mod destination;
+mod format;
+mod ring;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::Label;
+use super::backtraces::Stack;
+use crate::Error;
+use crate::config::Reports;
+use crate::pool::{Account, Card, Event, Observer};
+use crate::sync::Mutex;
+use destination::Destination;
+use format::{Entry, Owner, Row, Writer};
+use ring::Ring;
+
+/// Writing a ring is slow, and a full server refuses request after request.
+const RING_INTERVAL: Duration = Duration::from_secs(10);
+
+static RECORDER: OnceLock<Arc<Recorder>> = OnceLock::new();
+
+/// Brings the trace file up to date now: flushes a streamed trace, or writes out the ring.
+/// Does nothing if no trace is being recorded.
+///
+/// # Errors
+///
+/// If the file cannot be written.
+pub fn write_trace() -> Result<(), Error> {
+    let Some(recorder) = RECORDER.get() else {
+        return Ok(());
+    };
+    let mut state = recorder.state.lock();
+    state
+        .write(&recorder.destination)
+        .map_err(|error| recorder.destination.error(&error))
+}
+
+pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Error> {
+    let Some(pattern) = &reports.trace else {
+        return Ok(None);
+    };
+    let destination = Destination::new(pattern);
+    let sink = match reports.trace_ring {
+        // The last run's ring may be all that is left of a crash, so it stays until there is another.
+        Some(events) => destination
+            .check()
+            .map(|()| Sink::Ring(Ring::new(events.get()))),
+        None => destination.create().and_then(Writer::new).map(Sink::Stream),
+    };
+    let state = State {
+        sink: sink.map_err(|error| destination.error(&error))?,
+        process: std::process::id(),
+        is_started: false,
+        ids: HashMap::new(),
+        next_id: 0,
+        pools: HashMap::new(),
+        has_grown: false,
+        ring_written: None,
+    };
+    let recorder = Recorder {
+        destination,
+        start: Instant::now(),
+        state: Mutex::new(state),
+    };
+    Ok(Some(RECORDER.get_or_init(|| Arc::new(recorder)).clone()))
+}
+
+/// Flushes a streamed trace at exit.
+pub(super) fn flush() {
+    if let Some(recorder) = RECORDER
+        .get()
+        .filter(|_| crate::hook::runtime::watching().is_some())
+        && let Sink::Stream(writer) = &mut recorder.state.lock().sink
+        && let Err(error) = writer.flush()
+    {
+        log::error!("{}", recorder.destination.error(&error));
+    }
+}
+
+struct Recorder {
+    destination: Destination,
+    start: Instant,
+    state: Mutex<State>,
+}
+
+struct State {
+    sink: Sink,
+    /// The process that made the sink.
+    process: u32,
+    is_started: bool,
+    /// Each live block's id, by its address.
+    ids: HashMap<u64, u64>,
+    next_id: u64,
+    /// One copy of each pool's name.
+    pools: HashMap<Box<str>, Arc<str>>,
+    /// Pages have come since the last allocation.
+    has_grown: bool,
+    ring_written: Option<Instant>,
+}
+
+enum Sink {
+    Stream(Writer),
+    Ring(Ring),
+    /// The file failed. The program carries on without its trace.
+    Broken(io::ErrorKind),
+}
+
+impl Observer for Recorder {
+    fn observe(&self, card: &Card, pool: &Account, event: &Event) {
+        let mut state = self.state.lock();
+        let Some(entry) = state.entry(card, pool, event) else {
+            return;
+        };
+        let row = Row {
+            device: card.ordinal(),
+            time_us: self.start.elapsed().as_micros() as u64,
+            entry,
+        };
+        if let Err(error) = state.add(row, &self.destination) {
+            if let Sink::Stream(_) = state.sink {
+                state.sink = Sink::Broken(error.kind());
+            }
+            drop(state);
+            log::error!("{}", self.destination.error(&error));
+        }
+    }
+}
+
+impl State {
+    fn entry(&mut self, card: &Card, pool: &Account, event: &Event) -> Option<Entry> {
+        Some(match *event {
+            Event::Allocated { block, stream } => {
+                self.next_id += 1;
+                self.ids.insert(block.address, self.next_id);
+                Entry::Allocate {
+                    id: self.next_id,
+                    bytes: block.requested,
+                    stream,
+                    address: block.address,
+                    owner: self.owner(
+                        card,
+                        pool,
+                        Label(block.label),
+                        Stack::of_block(block.address),
+                    ),
+                }
+            }
+            Event::Freed { block, stream } => Entry::Free {
+                id: self.ids.remove(&block.address)?,
+                stream,
+            },
+            Event::PageAdded(ref page) => Entry::Map(page.clone()),
+            Event::PageRemoved(ref page) => Entry::Unmap(page.clone()),
+            Event::Synchronized { stream } => Entry::Wait { stream },
+            Event::OutOfMemory(shortage) => Entry::OutOfMemory {
+                bytes: shortage.requested,
+                available: shortage.available,
+                owner: self.owner(card, pool, Label::in_force_on(card), None),
+            },
+        })
+    }
+
+    fn owner(
+        &mut self,
+        card: &Card,
+        pool: &Account,
+        label: Label,
+        stack: Option<Arc<Stack>>,
+    ) -> Owner {
+        let is_named = pool.id() != card.default_pool().id();
+        let pool = is_named.then(|| match self.pools.get(pool.name()) {
+            Some(name) => Arc::clone(name),
+            None => Arc::clone(
+                self.pools
+                    .entry(pool.name().into())
+                    .or_insert(pool.name().into()),
+            ),
+        });
+        Owner { label, pool, stack }
+    }
+
+    fn add(&mut self, row: Row, destination: &Destination) -> io::Result<()> {
+        // A worker that was forked before its first allocation needs a file of its own.
+        if !std::mem::replace(&mut self.is_started, true)
+            && self.process != std::process::id()
+            && let Sink::Stream(writer) = &mut self.sink
+        {
+            *writer = Writer::new(destination.create()?)?;
+        }
+        // A crash loses what is buffered, so the buffer is flushed whenever the program has just
+        // been through something much slower than that.
+        let is_out_of_memory = matches!(row.entry, Entry::OutOfMemory { .. });
+        let was_slow = match row.entry {
+            Entry::Allocate { id, .. } => std::mem::take(&mut self.has_grown) || id == 1,
+            Entry::Map(_) => {
+                self.has_grown = true;
+                false
+            }
+            Entry::Wait { .. } | Entry::OutOfMemory { .. } => true,
+            Entry::Free { .. } | Entry::Unmap(_) => false,
+        };
+        let is_due = match &mut self.sink {
+            Sink::Stream(writer) => writer.row(&row).map(|()| was_slow)?,
+            Sink::Ring(ring) => {
+                ring.push(row);
+                is_out_of_memory
+                    && self
+                        .ring_written
+                        .is_none_or(|time| time.elapsed() >= RING_INTERVAL)
+            }
+            Sink::Broken(_) => false,
+        };
+        if is_due && is_out_of_memory {
+            self.ring_written = Some(Instant::now());
+        }
+        if is_due {
+            self.write(destination)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn write(&mut self, destination: &Destination) -> io::Result<()> {
+        match &mut self.sink {
+            Sink::Stream(writer) => writer.flush(),
+            Sink::Ring(ring) => {
+                let mut writer = Writer::new(destination.create()?)?;
+                ring.rows().try_for_each(|row| writer.row(&row))?;
+                writer.flush()
+            }
+            Sink::Broken(kind) => Err((*kind).into()),
+        }
+    }
+}
