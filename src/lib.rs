@@ -9,7 +9,9 @@ mod device;
 mod error;
 mod heap;
 mod hook;
+mod host;
 mod install;
+mod machine;
 pub mod plan;
 mod pool;
 mod report;
@@ -23,6 +25,7 @@ pub use device::{Device, Mode, Pool, device, device_count};
 pub use error::Error;
 #[doc(hidden)]
 pub use hook::{entries, entries::entry_points, shim};
+pub use host::HostAllocator;
 #[doc(hidden)]
 pub use install::install_preloaded;
 pub use install::{check, install};

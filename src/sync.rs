@@ -2,12 +2,22 @@
 //!
 //! A panic under one of them may have left the books half changed. Every later use panics too,
 //! which the hook turns into an error: no memory is better than the wrong memory.
+//!
+//! Code under these locks may use `Vec` and `Box` freely, although the global allocator may be
+//! tallow's own: each guard marks its thread as [`Inside`], which that allocator respects.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
 use std::sync as locks;
 
-pub(crate) use locks::{MutexGuard, RwLockReadGuard, RwLockWriteGuard, atomic};
+pub(crate) use locks::atomic;
 
 const POISONED: &str = "an earlier panic left the allocator unusable";
+
+pub(crate) type MutexGuard<'a, T> = Guard<locks::MutexGuard<'a, T>>;
+pub(crate) type RwLockReadGuard<'a, T> = Guard<locks::RwLockReadGuard<'a, T>>;
+pub(crate) type RwLockWriteGuard<'a, T> = Guard<locks::RwLockWriteGuard<'a, T>>;
 
 #[derive(Default)]
 pub(crate) struct Mutex<T>(locks::Mutex<T>);
@@ -19,11 +29,11 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().expect(POISONED)
+        Guard::new(self.0.lock().expect(POISONED))
     }
 
     pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        self.0.try_lock().ok()
+        self.0.try_lock().ok().map(Guard::new)
     }
 }
 
@@ -36,10 +46,68 @@ impl<T> RwLock<T> {
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, T> {
-        self.0.read().expect(POISONED)
+        Guard::new(self.0.read().expect(POISONED))
     }
 
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, T> {
-        self.0.write().expect(POISONED)
+        Guard::new(self.0.write().expect(POISONED))
+    }
+}
+
+pub(crate) struct Guard<G> {
+    guard: G,
+    _inside: Inside,
+}
+
+impl<G> Guard<G> {
+    #[inline]
+    fn new(guard: G) -> Self {
+        let _inside = Inside::enter();
+        Self { guard, _inside }
+    }
+}
+
+impl<G: Deref> Deref for Guard<G> {
+    type Target = G::Target;
+
+    #[inline]
+    fn deref(&self) -> &G::Target {
+        &self.guard
+    }
+}
+
+impl<G: DerefMut> DerefMut for Guard<G> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut G::Target {
+        &mut self.guard
+    }
+}
+
+thread_local! {
+    // It has no destructor, so it serves before `main` and while its thread exits.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+/// While a thread has one of these, its own allocations and frees keep out of the host's pool.
+pub(crate) struct Inside(PhantomData<*const ()>);
+
+impl Inside {
+    #[inline]
+    pub(crate) fn enter() -> Self {
+        DEPTH.set(DEPTH.get() + 1);
+        Self(PhantomData)
+    }
+
+    /// `None` if the thread is inside already.
+    #[inline]
+    pub(crate) fn enter_first() -> Option<Self> {
+        (DEPTH.get() == 0).then(Self::enter)
+    }
+}
+
+impl Drop for Inside {
+    #[inline]
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
     }
 }

@@ -1,6 +1,8 @@
 //! All that a pool needs from a device: pages, mappings and fences.
 
 pub(crate) mod cuda;
+#[cfg(target_os = "linux")]
+pub(crate) mod host;
 mod status;
 
 use std::ops::Range;
@@ -18,9 +20,13 @@ pub(crate) struct Abilities {
     pub(crate) capacity: u64,
     /// The sizes and addresses of pages are multiples of this.
     pub(crate) granule: u64,
-    /// Where pages can be mapped, each at any number of places at once. Without it pages cannot be
-    /// mapped at all: a page's handle is its address, and no block may span two pages.
+    /// Where pages can be mapped. Without it pages cannot be mapped at all: a page's handle is its
+    /// address, and no block may span two pages.
     pub(crate) addresses: Option<Range<u64>>,
+    /// Whether a page can be at any number of places at once.
+    pub(crate) has_aliases: bool,
+    /// Whether a new page is paid for by the byte, when it is first touched.
+    pub(crate) faults_pages_in: bool,
 }
 
 /// A page, as its back end knows it.
@@ -52,6 +58,12 @@ pub(crate) trait Memory {
 
     /// `range` must be unmapped, and as long as the page.
     fn map(&self, page: Handle, range: Range<u64>) -> Outcome;
+
+    /// Like [`Self::map`], for an idle page that is mapped at `home`. That mapping stays usable
+    /// until it is unmapped, but without aliases it no longer leads to the same memory.
+    fn map_again(&self, page: Handle, _home: u64, range: Range<u64>) -> Outcome {
+        self.map(page, range)
+    }
 
     /// Makes new mappings usable. `range` must consist of whole mappings.
     fn grant(&self, range: Range<u64>) -> Outcome;

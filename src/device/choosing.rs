@@ -7,16 +7,18 @@ use crate::{Adapter, Device, Error};
 impl<A: Adapter> Device<A> {
     /// Runs `work` with `choice` in force for the tensors that it makes on this device.
     pub(crate) fn choosing<T>(&self, choice: Choice, work: impl FnOnce() -> T) -> Result<T, Error> {
-        let Some(gpu) = self.gpu().ok().or_else(|| self.observed()) else {
+        let gpu = self.gpu().ok().or_else(|| self.observed());
+        let Some(card) = gpu.map(|gpu| &gpu.card).or_else(|| self.card().ok()) else {
             return Ok(work());
         };
-        let turn = A::SCOPES_ARE_DEVICE_WIDE.then(|| {
+        let shared = gpu.filter(|_| A::SCOPES_ARE_DEVICE_WIDE);
+        let turn = shared.map(|gpu| {
             let device = self.memory_location();
             gpu.choices.take_turn().ok_or(Error::ScopeInUse { device })
         });
         let mut chosen = Chosen {
             device: self,
-            ordinal: gpu.card.ordinal(),
+            ordinal: card.ordinal(),
             turn: turn.transpose()?,
             earlier: None,
         };

@@ -17,11 +17,13 @@ use crate::install::installed;
 use crate::pool::{Card, Patience};
 use crate::{
     Adapter, ByOrdinal, Error, Location, MemoryInfo, Shortage, Size, Stats, Status, StreamAdapter,
+    host,
 };
 
 /// A framework's device whose memory comes from tallow. It derefs to the framework's own.
 ///
-/// The figures and limits are those of the whole GPU in this process, whoever allocated. Where
+/// The figures and limits are those of the whole GPU in this process, whoever allocated. On the CPU
+/// they are those of [`HostAllocator`](crate::HostAllocator), if the program has chosen it. Where
 /// tallow does not manage the memory, the figures are zero.
 pub struct Device<A: Adapter = ByOrdinal> {
     inner: A::Device,
@@ -90,11 +92,12 @@ impl<A: Adapter> Device<A> {
         }
     }
 
-    /// The CPU.
+    /// The CPU. Its memory is tallow's if [`HostAllocator`](crate::HostAllocator) is the global
+    /// allocator.
     ///
     /// # Errors
     ///
-    /// If the framework has no back end for it.
+    /// If the framework has no back end for it, or that allocator has met a wrong setting.
     pub fn cpu() -> Result<Self, A::Error> {
         Self::wrap(A::open_host()?)
     }
@@ -106,6 +109,7 @@ impl<A: Adapter> Device<A> {
     /// As for [`Self::new_cuda`], if it is a GPU.
     pub fn wrap(inner: A::Device) -> Result<Self, A::Error> {
         let Location::Cuda(ordinal) = A::location(&inner) else {
+            host::check_settings().map_err(|error| A::error(error.into()))?;
             return Ok(Self { inner, gpu: None });
         };
         let checked = crate::check(|| A::allocate_and_free(&inner).ok_or(None)?.map_err(Some));
@@ -152,7 +156,7 @@ impl<A: Adapter> Device<A> {
 
     /// Whether its memory comes from tallow.
     pub fn is_managed(&self) -> bool {
-        self.gpu().is_ok()
+        self.card().is_ok()
     }
 
     /// What tallow holds on the device, and how well it is reused.
@@ -169,6 +173,7 @@ impl<A: Adapter> Device<A> {
     /// If the driver will not say.
     pub fn memory_info(&self) -> Result<MemoryInfo, Error> {
         let card = match (self.watched_and_flushed(), self.memory_location()) {
+            (_, Location::Host) => return Ok(host::memory_info()),
             (Some(card), _) => card,
             // With tallow disabled the card stays empty, but can still ask the driver.
             (None, Location::Cuda(ordinal)) => &installed()?.gpu(ordinal as i32)?.card,
@@ -216,6 +221,9 @@ impl<A: Adapter> Device<A> {
     /// Sets or lifts the limit, and releases idle pages that are above it. Live tensors stay.
     /// A percentage is of the card.
     ///
+    /// On the CPU, where a failed allocation would abort the program, the limit only bounds the
+    /// pool: the inner allocator serves the rest, which is counted in [`Stats::failures`].
+    ///
     /// # Errors
     ///
     /// If tallow does not manage the device, or the driver fails.
@@ -230,7 +238,7 @@ impl<A: Adapter> Device<A> {
 
     /// Has `callback` run before an allocation fails, in place of any earlier one. It may drop
     /// tensors, and returns whether to try again. It runs on the allocating thread, under none of
-    /// tallow's locks.
+    /// tallow's locks. On the CPU it never runs, since tallow refuses nothing there.
     ///
     /// # Errors
     ///
@@ -250,7 +258,8 @@ impl<A: Adapter> Device<A> {
     }
 
     pub(crate) fn card(&self) -> Result<&'static Card, Error> {
-        Ok(&self.gpu()?.card)
+        let on_host = (self.memory_location() == Location::Host).then(host::card);
+        on_host.flatten().map_or_else(|| Ok(&self.gpu()?.card), Ok)
     }
 
     /// The card, once it has been told of every tensor that was dropped.

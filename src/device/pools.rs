@@ -16,8 +16,8 @@ use crate::{Adapter, Device, Error, Location, Size, Stats};
 /// It lives as long as any handle or any of its blocks. Once the last handle is gone, its pages go
 /// back to the driver as they fall idle. Clones are handles to the same pool.
 ///
-/// Where tallow does not manage the device's memory, a pool changes nothing and its figures are
-/// zero, so that a program runs as it is on the CPU or with tallow disabled.
+/// On the CPU, or with tallow disabled, a pool changes nothing and its figures are zero, so that a
+/// program runs there as it is.
 ///
 /// ```no_run
 /// # fn load_model() {}
@@ -285,8 +285,8 @@ impl<A: Adapter> Device<A> {
     }
 
     fn open_pool(&self, account: Arc<Account>) -> Pool {
-        let lease = self.card().ok().map(|card| {
-            let account = Arc::clone(&account);
+        let lease = self.gpu().ok().map(|gpu| {
+            let (card, account) = (&gpu.card, Arc::clone(&account));
             Arc::new(Lease { card, account })
         });
         self.handle(account, lease)

@@ -14,6 +14,7 @@ mod extent;
 mod free_index;
 mod live_index;
 mod node;
+mod resize;
 #[cfg(test)]
 mod tests;
 

@@ -59,6 +59,7 @@ enum Step {
     Add(Arena, usize, usize),
     Withdraw(usize, usize),
     Allocate(u64, bool),
+    Resize(usize, u64),
     Free(usize),
     FreeWild(u64),
 }
@@ -115,7 +116,10 @@ impl Shadow {
                 }
             }
             Step::Allocate(bytes, thoroughly) => self.allocate(heap, bytes, thoroughly),
-            Step::Free(_) if self.live.is_empty() => {}
+            Step::Free(_) | Step::Resize(..) if self.live.is_empty() => {}
+            Step::Resize(choice, bytes) => {
+                self.resize(heap, choice % self.live.len(), bytes, epoch)
+            }
             Step::Free(choice) => {
                 let block = self.live.swap_remove(choice % self.live.len());
                 let held = heap.hold(block.address).unwrap();
@@ -157,6 +161,30 @@ impl Shadow {
         self.live.push(block);
     }
 
+    fn resize(&mut self, heap: &mut Heap, index: usize, bytes: u64, epoch: u64) {
+        let (old, request) = (self.live[index], Request::new(bytes, 8).unwrap());
+        let was = cells(old.address..old.address + old.size);
+        let wanted = cells(old.address..old.address + request.size());
+        let arena = request.arena();
+        let is_free = |cell| matches!(self.cells.get(cell), Some(Cell::Free(a, _)) if *a == arena);
+        let fits = self.cells[was.start] == Cell::Used(arena) && (was.end..wanted.end).all(is_free);
+        let new = Block {
+            size: request.size(),
+            requested: bytes,
+            label: 8,
+            ..old
+        };
+        assert_eq!(
+            heap.resize(old.address, request, epoch),
+            fits.then_some((old, new))
+        );
+        if fits {
+            self.cells[was].fill(Cell::Free(arena, epoch));
+            self.cells[wanted].fill(Cell::Used(arena));
+            self.live[index] = new;
+        }
+    }
+
     fn agrees_with(&self, heap: &Heap) {
         let mut free: Vec<_> = heap.free_blocks(0).collect();
         free.sort_by_key(|block| block.range.start);
@@ -183,6 +211,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         3 => (arena, 0..CELLS, 1..96usize).prop_map(|(a, at, most)| Step::Add(a, at, most)),
         1 => (0..CELLS, 1..4usize).prop_map(|(at, stride)| Step::Withdraw(at, stride)),
+        3 => (any::<usize>(), bytes.clone()).prop_map(|(which, to)| Step::Resize(which, to)),
         6 => (bytes, any::<bool>()).prop_map(|(bytes, all)| Step::Allocate(bytes, all)),
         4 => any::<usize>().prop_map(Step::Free),
         1 => (0..CELLS as u64 * 2).prop_map(|half| Step::FreeWild(BASE + half * CELL / 2)),

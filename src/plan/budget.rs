@@ -4,8 +4,8 @@ use std::io;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use super::machine::{self, Machine, ThisMachine};
 use crate::Size;
+use crate::machine::{self, Machine, ThisMachine};
 
 const HOST_SHARE: Size = Size::percent(90.0);
 const DISK_SHARE: Size = Size::percent(95.0);

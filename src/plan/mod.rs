@@ -23,7 +23,6 @@
 
 mod budget;
 mod job;
-mod machine;
 mod planner;
 mod probe;
 #[cfg(feature = "spill")]

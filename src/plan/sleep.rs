@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
-use super::machine::{Machine, ThisMachine};
 use crate::backend::cuda::capture::{self, Capturing};
 use crate::backend::cuda::{Link, Piece, Pinned};
 use crate::install::installed;
+use crate::machine::{Machine, ThisMachine};
 use crate::pool::Store;
 use crate::{Adapter, Device, Pool, SleepError};
 

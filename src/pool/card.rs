@@ -53,6 +53,9 @@ pub(crate) struct Card {
 }
 
 impl Card {
+    /// The ordinal of the host's card.
+    pub(crate) const HOST: usize = usize::MAX;
+
     pub(crate) fn new(ordinal: usize, backend: impl Backend + 'static, policy: Policy) -> Self {
         let capacity = backend.abilities().capacity;
         Self {

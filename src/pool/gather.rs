@@ -120,6 +120,7 @@ impl Card {
         let high_water = book.high_water.max(allocated + request.size());
         let granule = self.abilities().granule;
         let mut budget = Budget::new(self.slack, high_water, book.reserved, room, granule);
+        budget.may_trade = !self.abilities().faults_pages_in;
         if table.leaving() > 0 {
             budget.advance = 0;
         }

@@ -35,6 +35,8 @@ pub(super) struct Budget {
     pub(super) room: u64,
     /// Bytes that may be created for pages that cannot be released until their work has ended.
     pub(super) advance: u64,
+    /// Whether a new page costs no more than a moved one.
+    pub(super) may_trade: bool,
     pub(super) max_page: u64,
     pub(super) granule: u64,
 }
@@ -57,6 +59,7 @@ impl Budget {
             slack: allowed.saturating_sub(reserved).min(room),
             room,
             advance: max_page,
+            may_trade: true,
             max_page,
             granule,
         }
@@ -128,7 +131,7 @@ fn take_misfits(
         let is_misfit =
             is_too_large(index) || page.size() * WORTH_TRADING <= budget.max_page.min(lacking);
         let cost = if page.is_finished { 0 } else { page.size() };
-        let is_taken = is_misfit && cost <= advance;
+        let is_taken = budget.may_trade && is_misfit && cost <= advance;
         advance -= if is_taken { cost } else { 0 };
         is_taken
     });
@@ -218,6 +221,7 @@ mod tests {
     use super::*;
 
     const BUDGET: Budget = Budget {
+        may_trade: true,
         slack: 0,
         room: 1000,
         advance: 0,

@@ -47,6 +47,11 @@ impl Headroom {
     pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
+
+    /// Keeps other threads out until the result is dropped.
+    pub(super) fn freeze(&self) -> impl Sized {
+        self.episode.lock()
+    }
 }
 
 impl Card {

@@ -69,7 +69,7 @@ impl Card {
         let _old = std::mem::replace(&mut *self.rescue.write(), rescue);
     }
 
-    fn climb(&self, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
+    pub(super) fn climb(&self, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
         if request.size()
             > self
                 .abilities()

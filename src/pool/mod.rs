@@ -21,7 +21,8 @@
 //!
 //! In order: the page table, the list of lanes, the ledger, lanes, the owners. A hit or a free
 //! needs only its lane. Only the page table's holder may hold several lanes. The page table alone
-//! is held across mapping calls, and nothing across a wait for the device.
+//! is held across mapping calls, and nothing across a wait for the device. Before a fork,
+//! [`Card::freeze`] takes every lock that the host's card uses.
 
 mod account;
 mod addresses;
@@ -29,6 +30,7 @@ mod card;
 mod census;
 mod free;
 mod gather;
+mod global;
 mod growth;
 mod headroom;
 mod lane;
@@ -50,6 +52,7 @@ mod transfer;
 
 pub(crate) use account::Account;
 pub(crate) use card::{Card, Policy};
+pub(crate) use global::Frozen;
 pub(crate) use lane::Lane;
 pub use miss::Shortage;
 pub(crate) use miss::{Failure, Rescue};

@@ -58,6 +58,7 @@ pub(super) struct PageTable {
     pub(super) holes: Holes,
     pub(super) litter: Vec<Litter>,
     pub(super) repeats: Repeats,
+    max_aliases: usize,
 }
 
 impl PageTable {
@@ -69,6 +70,11 @@ impl PageTable {
             holes: Holes::new(abilities.addresses.clone(), abilities.granule),
             litter: Vec::new(),
             repeats: Repeats::default(),
+            max_aliases: if abilities.has_aliases {
+                MAX_ALIASES
+            } else {
+                0
+            },
         }
     }
 
@@ -114,7 +120,7 @@ impl PageTable {
             address: old,
             users,
         });
-        if page.aliases.len() > MAX_ALIASES {
+        if page.aliases.len() > self.max_aliases {
             let Alias { address, users } = page.aliases.remove(0);
             self.discard_mapping(address, Some(users), pool);
         }

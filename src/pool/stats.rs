@@ -139,8 +139,13 @@ impl Card {
 
     pub(crate) fn memory_info(&self) -> Outcome<MemoryInfo> {
         let free = self.free_bytes(&*self.backend.enter()?)?;
+        Ok(self.memory_info_given(free))
+    }
+
+    /// For a device that has `free` bytes.
+    pub(crate) fn memory_info_given(&self, free: u64) -> MemoryInfo {
         let stats = self.stats(None);
-        Ok(MemoryInfo {
+        MemoryInfo {
             total: self.abilities().capacity,
             free,
             available: self.available(free),
@@ -148,7 +153,7 @@ impl Card {
             allocated: stats.allocated,
             reserved: stats.reserved,
             cached: stats.cached,
-        })
+        }
     }
 
     /// An up-to-date copy of the book of `pool`, or of the card's.

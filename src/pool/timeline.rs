@@ -45,6 +45,14 @@ impl Timeline {
         Self::with(None, VecDeque::from([Mark { epoch, fence }]))
     }
 
+    /// The timeline of the host, whose work is over by the time that its memory is freed.
+    pub(crate) fn immediate() -> Arc<Self> {
+        let timeline = Self::with(None, VecDeque::new());
+        timeline.closed.store(false, SeqCst);
+        timeline.finished.store(u64::MAX, SeqCst);
+        timeline
+    }
+
     fn with(stream: Option<Box<dyn Stream>>, marks: VecDeque<Mark>) -> Arc<Self> {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         Arc::new(Self {

@@ -217,11 +217,18 @@ impl Progress {
             return Ok(());
         }
         let moved = plan.reused[plan.reused.len() - plan.moved..].iter();
-        let moved = moved.map(|(claim, _)| (table.pages[&claim.home.start].handle, claim.size()));
+        let moved = moved.map(|(claim, _)| {
+            let home = claim.home.start;
+            (table.pages[&home].handle, claim.size(), Some(home))
+        });
+        let created = self.created.iter().map(|&(page, size)| (page, size, None));
         let mut address = plan.fresh.start;
-        for (handle, size) in moved.chain(self.created.iter().copied()) {
+        for (handle, size, home) in moved.chain(created) {
             self.calls += 1;
-            memory.map(handle, address..address + size)?;
+            match home {
+                Some(home) => memory.map_again(handle, home, address..address + size)?,
+                None => memory.map(handle, address..address + size)?,
+            }
             self.mapped.push(address..address + size);
             address += size;
         }

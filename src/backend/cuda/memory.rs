@@ -42,6 +42,8 @@ impl CudaBackend {
             driver,
             device,
             abilities: Abilities {
+                has_aliases: true,
+                faults_pages_in: false,
                 capacity,
                 granule: USUAL_GRANULE,
                 addresses: None,

@@ -43,6 +43,13 @@ pub(super) struct Dormitory {
     sleepers: Mutex<Sleepers>,
 }
 
+impl Dormitory {
+    /// Keeps other threads from counting sleepers until the result is dropped.
+    pub(super) fn freeze(&self) -> impl Sized {
+        self.sleepers.lock()
+    }
+}
+
 #[derive(Default)]
 struct Sleepers {
     by_address: BTreeMap<u64, Sleeper>,

@@ -6,13 +6,13 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-/// What [`Resources`](super::Resources) leaves to be found.
-pub(super) trait Machine {
+/// What [`Resources`](crate::plan::Resources) leaves to be found.
+pub(crate) trait Machine {
     fn host_available(&self) -> io::Result<u64>;
     fn disk_free(&self, folder: &Path) -> io::Result<u64>;
 }
 
-pub(super) struct ThisMachine;
+pub(crate) struct ThisMachine;
 
 impl Machine for ThisMachine {
     fn host_available(&self) -> io::Result<u64> {
@@ -25,7 +25,7 @@ impl Machine for ThisMachine {
 }
 
 /// `TMPDIR` if it is set. Otherwise `/var/tmp`, because `/tmp` is often held in memory.
-pub(super) fn default_scratch() -> PathBuf {
+pub(crate) fn default_scratch() -> PathBuf {
     let on_disk = Path::new("/var/tmp");
     if env::var_os("TMPDIR").is_none() && on_disk.is_dir() {
         on_disk.to_owned()
@@ -62,11 +62,11 @@ const CONTROLLERS: [Controller; 2] = [
 ];
 
 impl Controller {
-    /// The least room in the process's group and those above it, if any has a limit.
+    /// The least `figure` of the process's group and those above it, if any has one.
     ///
     /// A container may be told a path whose lower parts it cannot see. Those are skipped, and
     /// the walk ends at the mount point, which is then the container's own group.
-    fn room(&self, root: &Path, memberships: &str) -> Option<u64> {
+    fn least(&self, root: &Path, memberships: &str, figure: Figure) -> Option<u64> {
         let group = memberships.lines().find_map(|line| {
             let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
             let mut names = controllers.split(',');
@@ -74,30 +74,51 @@ impl Controller {
         })?;
         let mount = root.join(self.mount);
         let groups = Path::new(group).ancestors();
-        groups.filter_map(|g| self.room_in(&mount.join(g))).min()
+        groups.filter_map(|g| figure(self, &mount.join(g))).min()
+    }
+
+    fn limit_in(&self, group: &Path) -> Option<u64> {
+        let limits = self.limits.iter();
+        limits.filter_map(|file| number(&group.join(file))).min()
     }
 
     /// File cache counts as room, since the kernel drops it on demand. Taken as used, as the
     /// `sysinfo` crate takes it, it would leave no budget once a model's weights have been read.
     fn room_in(&self, group: &Path) -> Option<u64> {
-        let read = |file: &str| fs::read_to_string(group.join(file)).ok();
-        let number = |file: &str| read(file)?.trim().parse::<u64>().ok();
-        let limit = self.limits.iter().filter_map(|file| number(file)).min()?;
-        let stat = read("memory.stat").unwrap_or_default();
+        let limit = self.limit_in(group)?;
+        let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
         let cache = self.file_cache.iter().filter_map(|key| field(&stat, key));
-        let used = number(self.usage).unwrap_or(0).saturating_sub(cache.sum());
-        Some(limit.saturating_sub(used))
+        let usage = number(&group.join(self.usage)).unwrap_or(0);
+        Some(limit.saturating_sub(usage.saturating_sub(cache.sum())))
     }
 }
 
+type Figure = fn(&Controller, &Path) -> Option<u64>;
+
+/// The machine's memory, or the limit of the process's cgroup if that is less.
+pub(crate) fn host_total() -> io::Result<u64> {
+    within_cgroups(Path::new("/"), "MemTotal:", Controller::limit_in)
+}
+
 fn host_available(root: &Path) -> io::Result<u64> {
+    within_cgroups(root, "MemAvailable:", Controller::room_in)
+}
+
+/// The least of the machine's figure, which has this `key`, and the cgroups' own.
+fn within_cgroups(root: &Path, key: &str, figure: Figure) -> io::Result<u64> {
     let meminfo = fs::read_to_string(root.join("proc/meminfo"))?;
-    let kibibytes = field(&meminfo, "MemAvailable:")
-        .ok_or_else(|| io::Error::other("/proc/meminfo does not give MemAvailable"))?;
+    let kibibytes = field(&meminfo, key).ok_or_else(|| {
+        let name = key.trim_end_matches(':');
+        io::Error::other(format!("/proc/meminfo does not give {name}"))
+    })?;
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let rooms = CONTROLLERS.iter();
-    let rooms = rooms.filter_map(|controller| controller.room(root, &memberships));
-    Ok(rooms.fold(kibibytes.saturating_mul(1024), u64::min))
+    let groups = CONTROLLERS.iter();
+    let groups = groups.filter_map(|controller| controller.least(root, &memberships, figure));
+    Ok(groups.fold(kibibytes.saturating_mul(1024), u64::min))
+}
+
+fn number(file: &Path) -> Option<u64> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
 /// The number after `key` in a table with one entry on each line.

@@ -1,0 +1,76 @@
+//! What a card must do besides, to serve as a program's global allocator.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::{Card, Event, Lane};
+use crate::heap::Request;
+
+/// Every lock of a card, so that no other thread is halfway through changing it.
+pub(crate) struct Frozen<'a> {
+    _guards: Box<dyn Guards + 'a>,
+}
+
+trait Guards {}
+
+impl<T> Guards for T {}
+
+impl Card {
+    /// Like [`Self::allocate`], but a failure is only counted: no callback, logger or observer
+    /// hears of it, since any of them may be what is allocating.
+    pub(crate) fn allocate_quietly(&self, lane: &Arc<Lane>, request: Request) -> Option<u64> {
+        self.try_allocate(lane, request).or_else(|| {
+            let start = Instant::now();
+            let address = self.climb(lane, request).ok();
+            let elapsed = start.elapsed();
+            self.ledger.lock().enter(&lane.pool, |book| {
+                book.longest_miss = book.longest_miss.max(elapsed);
+                book.failures += u64::from(address.is_none());
+            });
+            address
+        })
+    }
+
+    /// Changes the size of the lane's block at `address` in place, if there is room. In the books
+    /// this is a free and a hit.
+    pub(crate) fn try_resize(&self, lane: &Lane, address: u64, request: Request) -> bool {
+        let mut cache = lane.lock();
+        let (epoch, stream) = (cache.timeline.epoch(), cache.timeline.id());
+        let Some((old, new)) = cache.heap.resize(address, request, epoch) else {
+            return false;
+        };
+        cache.latest_free = epoch;
+        self.tell(&lane.pool, || Event::Freed { block: old, stream });
+        cache.count_free(&old);
+        self.hand_over(lane, cache, new, stream);
+        if new.size < old.size {
+            // The cached bytes may have a new peak.
+            self.balance(lane);
+        }
+        true
+    }
+
+    /// Stops a card whose only lane is `lane` and whose timeline needs no fences, for a fork.
+    pub(crate) fn freeze<'a>(&'a self, lane: &'a Lane) -> Frozen<'a> {
+        let guards = (
+            self.table.lock(),
+            self.lanes.write(),
+            self.ledger.lock(),
+            lane.lock(),
+            self.owners.write(),
+            self.rescue.write(),
+            self.observers.write(),
+            self.headroom.freeze(),
+            self.dormitory.freeze(),
+        );
+        Frozen {
+            _guards: Box::new(guards),
+        }
+    }
+
+    /// For a forked child: the observers' files and locks are the parent's.
+    pub(crate) fn silence_observers(&self) {
+        self.observed.store(false, Relaxed);
+    }
+}
