@@ -1,5 +1,6 @@
 //! The `tallow` program.
 
+mod cards;
 mod commands;
 mod files;
 mod output;

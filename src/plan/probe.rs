@@ -14,21 +14,28 @@ use crate::{Adapter, Device, Error, Location, Status};
 const PARTLY_USED_PAGES: u64 = 2;
 
 impl<A: Adapter> Device<A> {
+    /// The name that the driver gives the card.
+    ///
+    /// # Errors
+    ///
+    /// If it is no CUDA GPU, or the driver fails.
+    pub fn gpu_name(&self) -> Result<String, Error> {
+        let device = self.cuda_ordinal()?;
+        Ok(installed()?.driver.device_name(device)?)
+    }
+
     /// What [`Resources::budgets`] needs to know of this device.
     ///
     /// # Errors
     ///
     /// If it is no CUDA GPU, or the driver fails.
     pub fn as_card(&self) -> Result<Card, Error> {
-        let location = self.memory_location();
-        let Location::Cuda(ordinal) = location else {
-            return Err(Error::NotManaged(location));
-        };
+        let device = self.cuda_ordinal()?;
         let (info, driver) = (self.memory_info()?, installed()?.driver);
         Ok(Card {
             free: info.available,
             total: info.total,
-            integrated: driver.device_has(ordinal as i32, CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
+            integrated: driver.device_has(device, CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
         })
     }
 
@@ -130,9 +137,16 @@ impl<A: Adapter> Device<A> {
 
     /// The card of a GPU that tallow manages, once it has been told of every dropped tensor.
     pub(super) fn flushed_gpu(&self) -> Result<&'static pool::Card, Error> {
-        let location = self.memory_location();
-        let card = self.flushed().filter(|_| location != Location::Host);
-        card.ok_or(Error::NotManaged(location))
+        self.cuda_ordinal()?;
+        let card = self.flushed();
+        card.ok_or_else(|| Error::NotManaged(self.memory_location()))
+    }
+
+    fn cuda_ordinal(&self) -> Result<i32, Error> {
+        match self.memory_location() {
+            Location::Cuda(ordinal) => Ok(ordinal as i32),
+            elsewhere => Err(Error::NotManaged(elsewhere)),
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 
 mod completions;
 mod export;
+mod info;
 mod plan;
+mod probe;
 mod replay;
 mod report;
 mod run;
@@ -21,6 +23,8 @@ pub enum Command {
     Sim(sim::Args),
     SimNvcc(sim_nvcc::Args),
     Run(run::Args),
+    Info(info::Args),
+    Probe(probe::Args),
     Plan(plan::Args),
     Replay(replay::Args),
     #[command(hide = true)]
@@ -36,6 +40,8 @@ impl Command {
             Self::Sim(args) => sim::run(args, output),
             Self::SimNvcc(args) => sim_nvcc::run(args, output),
             Self::Run(args) => run::run(args, output),
+            Self::Info(args) => info::run(args, output),
+            Self::Probe(args) => probe::run(args, output),
             Self::Plan(args) => plan::run(args, output),
             Self::Replay(args) => replay::run(args, output),
             Self::ReplayWorker(args) => worker::run(args, output),

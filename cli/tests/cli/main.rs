@@ -1,5 +1,6 @@
 //! The `tallow` program, run as a user runs it. One module a command.
 
+mod cards;
 mod conventions;
 mod plan;
 mod run;

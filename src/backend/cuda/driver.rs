@@ -65,6 +65,7 @@ driver_functions! {
     fn cuInit(flags: u32);
     fn cuDeviceGetCount(count: *mut i32);
     fn cuDeviceGetAttribute(value: *mut i32, attribute: CUdevice_attribute, device: i32);
+    fn cuDeviceGetName(name: *mut u8, length: i32, device: i32);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
 
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32);
@@ -155,6 +156,14 @@ impl Driver {
                 .and_then(|()| output(|out| self.cuDeviceGetCount(out)))
         };
         count.map(|count| count as usize)
+    }
+
+    pub(crate) fn device_name(&self, device: i32) -> Outcome<String> {
+        let mut name = [0; 256];
+        // SAFETY: the call writes at most that many bytes.
+        unsafe { self.cuDeviceGetName(name.as_mut_ptr(), name.len() as i32, device) }?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        Ok(name.to_string_lossy().into_owned())
     }
 
     /// An attribute that the driver does not know counts as off.

@@ -9,10 +9,11 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use serde::Serialize;
-use tallow::Size;
-use tallow::plan::{Budgets, Plan, PlanError, Resources};
+use tallow::plan::{BudgetError, Budgets, Plan, PlanError, Resources};
+use tallow::{Device, Size};
 
 use super::Status;
+use crate::cards;
 use crate::output::{BAD, Output};
 use file::PlanFile;
 
@@ -83,7 +84,7 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let mut file = PlanFile::read(&args.file).with_context(in_file)?;
     let given = std::mem::take(&mut file.budgets);
     let job = file.into_job().with_context(in_file)?;
-    let budgets = resources(args, given).budgets(&[])?;
+    let budgets = budgets(&resources(args, given))?;
 
     let answer = |fits, outcome| Answer {
         version: file::VERSION,
@@ -107,6 +108,17 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
             Ok(Status::Failed)
         }
     }
+}
+
+/// Starts the driver only if there is no doing without it.
+fn budgets(resources: &Resources) -> anyhow::Result<Budgets> {
+    let unmeasured = match resources.budgets(&[]) {
+        Err(error @ BudgetError::NoCard) => error,
+        budgets => return Ok(budgets?),
+    };
+    let cards = cards::all().and_then(|all| all.iter().map(Device::as_card).collect());
+    let cards: Vec<_> = cards.context(unmeasured)?;
+    Ok(resources.budgets(&cards)?)
 }
 
 /// Options win over the file.

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use comfy_table::{CellAlignment, Table, presets};
 use tallow::Bytes;
 use tallow::plan::{Plan, StagePlan, StepPlan};
+
+use crate::output::table;
 
 /// One row for each run of stages that are planned alike, then each tier's peak.
 pub struct Summary<'a>(pub &'a Plan);
@@ -45,18 +46,6 @@ impl fmt::Display for Summary<'_> {
         }
         Ok(())
     }
-}
-
-fn table<const N: usize>(header: [&str; N], figures: &[usize]) -> Table {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if figures.contains(&index) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table
 }
 
 fn row(run: &[StagePlan]) -> [String; 5] {

@@ -16,7 +16,11 @@ fn costly_calls(sim: Sim) -> u64 {
 }
 
 /// The costly calls of sixteen Llama tokens, after as many to warm up.
-fn costly_calls_of_decoding(sim: Sim, device: &Device, at_start: impl FnOnce()) -> anyhow::Result<u64> {
+fn costly_calls_of_decoding(
+    sim: Sim,
+    device: &Device,
+    at_start: impl FnOnce(),
+) -> anyhow::Result<u64> {
     let mut llama = Model::Llama.load(device)?;
     (0..16).try_for_each(|_| llama.step().map(drop))?;
     at_start();

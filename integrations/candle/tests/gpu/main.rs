@@ -13,6 +13,7 @@ mod driver_calls;
 mod fragmentation;
 mod limits;
 mod models;
+mod planning;
 mod statistics;
 mod support;
 mod threads;
