@@ -52,9 +52,10 @@ impl<A: Adapter> Device<A> {
     ///
     /// # Errors
     ///
-    /// If the driver fails.
-    pub fn start<'a, T>(&'a self, plan: &'a Plan) -> Result<Run<'a, A, T>, Error> {
+    /// If the card cannot spill as much as the plan does, or the driver fails.
+    pub fn start<'a, T>(&'a self, plan: &'a Plan) -> Result<Run<'a, A, T>, SleepError> {
         let card = self.flushed_gpu().ok();
+        card.map_or(Ok(()), |card| require_addresses(card, plan))?;
         Ok(Run {
             prefetcher: Prefetcher::default(),
             device: self,
@@ -158,6 +159,33 @@ impl<'a, A: Adapter, T> Run<'a, A, T> {
                 })
             }
         }
+    }
+}
+
+/// Sleeping data keeps its addresses. Half of the card's are left for gaps and for moving pages.
+fn require_addresses(card: &Card, plan: &Plan) -> Result<(), SleepError> {
+    let abilities = card.abilities();
+    let spilled = plan
+        .stages
+        .iter()
+        .filter(|stage| stage.tier != Tier::Device);
+    let in_pages = |stage: &StagePlan| {
+        stage
+            .kept
+            .div_ceil(abilities.granule)
+            .saturating_mul(abilities.granule)
+    };
+    let needed = spilled.map(in_pages).fold(0, u64::saturating_add);
+    match abilities
+        .addresses
+        .as_ref()
+        .map(|range| (range.end - range.start) / 2)
+    {
+        None if needed > 0 => Err(SleepError::Unsupported),
+        Some(available) if needed > available => {
+            Err(SleepError::TooFewAddresses { needed, available })
+        }
+        _ => Ok(()),
     }
 }
 

@@ -39,10 +39,9 @@ impl<A: Adapter> Device<A> {
     ///
     /// See [`SleepError`]. The pool is then as it was.
     pub unsafe fn sleep_to_host(&self, pool: &Pool) -> Result<(), SleepError> {
-        self.sleep_with(pool, |link, blocks| {
-            let available = ThisMachine.host_available().unwrap_or(u64::MAX);
-            // SAFETY: the caller leaves the blocks alone.
-            unsafe { HostStore::save(link, blocks, available) }
+        // SAFETY: the caller leaves the blocks alone.
+        self.sleep_with(pool, |link, blocks| unsafe {
+            HostStore::save(link, blocks, u64::MAX)
         })
     }
 
@@ -121,8 +120,10 @@ impl HostStore {
     pub(super) unsafe fn save(
         link: Link,
         blocks: &[Range<u64>],
-        available: u64,
+        budget: u64,
     ) -> Result<Self, SleepError> {
+        // The system would promise more than it has, and end the process when that is touched.
+        let available = budget.min(ThisMachine.host_available().unwrap_or(u64::MAX));
         let needed = total(blocks);
         let buffer = (needed <= available).then(|| link.pinned(needed)).flatten();
         let mut buffer = buffer.ok_or(SleepError::HostFull { needed, available })?;

@@ -125,3 +125,34 @@ fn a_run_that_is_dropped_halfway_leaves_nothing() {
         run.take().unwrap();
     });
 }
+
+#[test]
+fn a_plan_that_the_card_cannot_follow_is_refused_at_the_start() {
+    let job = Job::new(vec![Stage::new("huge").keeps(400 * MIB); 100]);
+    let plan = job.plan(&Budgets::new(GIB, 100 * GIB, 0)).unwrap();
+    run(card(GIB), |rig| {
+        let refusal = rig.device.start::<()>(&plan).err();
+        assert!(matches!(refusal, Some(SleepError::TooFewAddresses { .. })));
+    });
+    run(card(GIB).quirk(tallow_sim::Quirk::NoVirtualMemory), |rig| {
+        let refusal = rig.device.start::<()>(&plan).err();
+        assert!(matches!(refusal, Some(SleepError::Unsupported)));
+    });
+}
+
+#[test]
+fn hundreds_of_sleeping_stages_leave_addresses_for_a_large_block() {
+    run(card(GIB).contents(false), |rig| {
+        let job = Job::new(vec![Stage::new("small").keeps(2 * MIB); 400]);
+        let plan = job.plan(&Budgets::new(4 * MIB, GIB, 0)).unwrap();
+        let mut run = rig.device.start(&plan).unwrap();
+        for _ in &plan.stages {
+            // SAFETY: the block has one owner.
+            unsafe { run.keep(|| Ok::<_, ()>(rig.own(512))) }
+                .unwrap()
+                .unwrap();
+        }
+        let _large = rig.own(900 * MIB);
+        assert!(rig.device.stats().allocated.current >= 900 * MIB);
+    });
+}

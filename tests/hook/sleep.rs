@@ -26,14 +26,9 @@ fn sleep(rig: &Rig, pool: &Pool) -> Result<(), SleepError> {
 
 #[track_caller]
 pub fn assert_nothing_is_left(rig: &Rig) {
-    rig.device.empty_cache().unwrap();
+    rig.assert_nothing_is_left();
     let stats = rig.device.stats();
-    assert_eq!((stats.reserved.current, stats.asleep), (0, 0));
-    assert_eq!(
-        (stats.allocated.current, stats.allocations),
-        (0, stats.frees)
-    );
-    assert_eq!((rig.sim.handles(), rig.sim.mappings()), (0, 0));
+    assert_eq!((stats.asleep, stats.allocations), (0, stats.frees));
 }
 
 #[test]
@@ -201,6 +196,44 @@ fn whichever_driver_call_fails_nothing_is_lost() {
             }
         }
         drop(weights);
+        assert_nothing_is_left(rig);
+    });
+}
+
+#[test]
+fn contents_and_figures_survive_any_order_of_events() {
+    run(card(48 * MIB), |rig| {
+        let mut state = 1_u64;
+        let mut below = |bound: u64| {
+            state = state
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1);
+            (state >> 33) % bound
+        };
+        let mut models = ["a", "b", "c"].map(|name| (rig.device.create_pool(name), Vec::new()));
+        let mut checked = 0;
+        for _ in 0..400 {
+            let (pool, blocks) = &mut models[below(3) as usize];
+            let bytes = 1 + below([3000, MIB, 7 * MIB][blocks.len() % 3]);
+            match below(8) {
+                0..3 if rig.device.memory_info().unwrap().available > 12 * MIB => {
+                    blocks.push(rig.device.with_pool(pool, || rig.patterned(bytes)).unwrap());
+                }
+                3 | 4 if !blocks.is_empty() => drop(blocks.remove(bytes as usize % blocks.len())),
+                5 if pool.stats().asleep == 0 => sleep(rig, pool).unwrap(),
+                6 if rig.device.wake(pool).is_ok() => {
+                    assert!(blocks.iter().all(Owned::is_intact));
+                    checked += blocks.len();
+                }
+                _ => {}
+            }
+            let live = blocks.iter().map(|block| block.bytes.next_multiple_of(512));
+            let stats = pool.stats();
+            assert_eq!(stats.allocated.current + stats.asleep, live.sum::<u64>());
+            assert_eq!(rig.device.stats().reserved.current, rig.sim.used_bytes(0));
+        }
+        assert!(checked > 100, "{checked}");
+        drop(models);
         assert_nothing_is_left(rig);
     });
 }

@@ -34,6 +34,14 @@ pub enum SleepError {
         /// What is left of the card, within the limits.
         available: u64,
     },
+    /// A plan spills more than the card has addresses for.
+    #[error("the plan spills {}, and the card has addresses for {}", Bytes(*.needed), Bytes(*.available))]
+    TooFewAddresses {
+        /// The bytes that would sleep at once.
+        needed: u64,
+        /// The most that can.
+        available: u64,
+    },
     /// The spill file could not be made, written or read: the disk may be full.
     #[error("cannot use a spill file in {folder:?}")]
     File {

@@ -221,7 +221,9 @@ impl Card {
         let is_empty = |pool: &u64, _: &mut Bed| !sleepers.bytes.contains_key(pool);
         let empty: Vec<_> = beds.extract_if(.., is_empty).collect();
         drop(sleepers);
-        for (_, bed) in empty {
+        for (_, mut bed) in empty {
+            // Before the page table is locked, since unpinning may wait for the device.
+            bed.store = None;
             if bed.pool.is_retired() && self.lanes_of(Some(&bed.pool)).is_empty() {
                 self.ledger.lock().forget(&bed.pool);
             }
