@@ -1,5 +1,6 @@
 //! The project's chores, run as `cargo xtask NAME`. Each sets up whatever it needs.
 
+mod bench;
 mod demo;
 mod lint;
 mod pack;
@@ -18,6 +19,7 @@ enum Task {
     Test(test::Args),
     Lint(lint::Args),
     Pack(pack::Args),
+    Bench(bench::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -28,5 +30,6 @@ fn main() -> anyhow::Result<()> {
         Task::Test(args) => test::run(&args, &project),
         Task::Lint(args) => lint::run(&args, &project),
         Task::Pack(args) => pack::run(&args, &project),
+        Task::Bench(args) => bench::run(&args, &project),
     }
 }

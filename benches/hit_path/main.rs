@@ -1,0 +1,174 @@
+//! What a hit costs: time, its tail, instructions, host memory, and how they scale.
+//!
+//! ```text
+//! cargo bench --bench hit_path             on the simulated driver
+//! cargo bench --bench hit_path -- --real   on GPU 0, with the driver's own pool beside tallow
+//! ```
+
+#![allow(unsafe_code)]
+
+mod allocators;
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "only the heap's hit path is measured"
+)]
+#[path = "../../src/heap/mod.rs"]
+mod heap;
+mod meters;
+mod workload;
+
+use std::sync::Barrier;
+
+use allocators::{BareHeap, Driver, Floor};
+use meters::{Counting, instructions, thread_nanoseconds};
+use tallow_sim::cuda::Cuda;
+use tallow_sim::{GIB, Settings, Sim, Work};
+use workload::{Allocator, Workload};
+
+#[global_allocator]
+static HOST: Counting = Counting::new();
+
+const TENSORS: (usize, u64) = (1000, 4 << 20);
+const STEPS: usize = 200_000;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let is_real = std::env::args().any(|argument| argument == "--real");
+    let settings = Settings::new()
+        .cards([80 * GIB])
+        .contents(false)
+        .watch_blocks(false);
+    let cuda = if is_real {
+        Cuda::open()?
+    } else {
+        Sim::load(&settings.work(Work::Immediate))?.cuda()
+    };
+    tallow::install()?;
+    let tallow = Driver::with_tallow(cuda);
+    if let Some(steps) = meters::steps_to_count() {
+        warm(tallow.bind(), TENSORS).run(steps);
+        return Ok(());
+    }
+    println!(
+        "Driver: {}",
+        if is_real {
+            cuda.card_name(0)?
+        } else {
+            "simulated".into()
+        }
+    );
+
+    println!("\nns an operation, with 1,000 live blocks of up to 4 MiB");
+    row("offset-allocator", time(warm(Floor::new(), TENSORS)));
+    row("tallow's bare heap", time(warm(BareHeap::new(), TENSORS)));
+    row(
+        "tallow, through the hook",
+        time(warm(tallow.bind(), TENSORS)),
+    );
+    if is_real {
+        row(
+            "the driver's pool",
+            time(warm(Driver::tuned(cuda).bind(), TENSORS)),
+        );
+    }
+    tail_and_host_allocations(tallow);
+    match instructions(STEPS) {
+        Some(count) => row("instructions an operation", count),
+        None => println!("instructions: skipped, as valgrind did not run"),
+    }
+
+    println!("\nns an operation, with blocks of up to 2 KiB");
+    for live in [1000, 1_000_000] {
+        let before = HOST.bytes();
+        let workload = warm(tallow.bind(), (live, 2048));
+        let own = (HOST.bytes() - before).saturating_sub(workload.host_bytes());
+        row(&format!("{live} live, tallow"), time(workload));
+        row(
+            &format!("{live} live, offset-allocator"),
+            time(warm(Floor::new(), (live, 2048))),
+        );
+        if live > 1000 {
+            row("host bytes a live block", own as f64 / live as f64);
+        }
+    }
+
+    println!("\nns an operation, on each of so many threads with streams of their own");
+    let cores = std::thread::available_parallelism()?.get();
+    for threads in [1, 2, 4, 16]
+        .into_iter()
+        .filter(|&threads| threads <= cores)
+    {
+        row(&format!("{threads}, tallow"), side_by_side(tallow, threads));
+        if is_real {
+            row(
+                &format!("{threads}, the driver's pool"),
+                side_by_side(Driver::tuned(cuda), threads),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn row(name: &str, figure: f64) {
+    println!("  {name:<36}{figure:>10.1}");
+}
+
+fn warm<A: Allocator>(allocator: A, (live, largest): (usize, u64)) -> Workload<A> {
+    let mut workload = Workload::new(allocator, live, largest);
+    workload.run(STEPS);
+    workload
+}
+
+/// The best of five. A step is two operations.
+fn time(mut workload: Workload<impl Allocator>) -> f64 {
+    let sample = |_| {
+        let start = thread_nanoseconds();
+        workload.run(STEPS);
+        (thread_nanoseconds() - start) / (2 * STEPS) as f64
+    };
+    (0..5).map(sample).fold(f64::INFINITY, f64::min)
+}
+
+fn tail_and_host_allocations(tallow: Driver) {
+    let mut workload = warm(tallow.bind(), TENSORS);
+    workload.run(5 * STEPS);
+    let mut times = Vec::with_capacity(STEPS);
+    let before = HOST.calls();
+    for _ in 0..STEPS {
+        let start = std::time::Instant::now();
+        workload.run(1);
+        times.push(start.elapsed().as_nanos() as f64);
+    }
+    row(
+        &format!("host allocations in {STEPS} steps"),
+        (HOST.calls() - before) as f64,
+    );
+    times.sort_by(f64::total_cmp);
+    row("free + allocate + clock, median", times[STEPS / 2]);
+    row(
+        "free + allocate + clock, 99.9%",
+        times[STEPS - STEPS / 1000],
+    );
+}
+
+/// By the wall clock, since waiting for a lock takes no CPU time. The best of five for the slowest.
+fn side_by_side(driver: Driver, threads: usize) -> f64 {
+    let start = Barrier::new(threads);
+    let work = || {
+        let mut workload = warm(driver.bind(), (100, TENSORS.1));
+        let sample = |_| {
+            start.wait();
+            let clock = std::time::Instant::now();
+            workload.run(STEPS);
+            clock.elapsed().as_nanos() as f64 / (2 * STEPS) as f64
+        };
+        (0..5).map(sample).fold(f64::INFINITY, f64::min)
+    };
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap())
+            .fold(0.0, f64::max)
+    })
+}
