@@ -115,6 +115,7 @@ fn row(name: &str, figure: f64) {
 
 fn warm<A: Allocator>(allocator: A, (live, largest): (usize, u64)) -> Workload<A> {
     let mut workload = Workload::new(allocator, live, largest);
+    workload.make_room();
     workload.run(STEPS);
     workload
 }

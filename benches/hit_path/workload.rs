@@ -1,5 +1,7 @@
 //! A steady load: each step frees a random live block and allocates one of the same size class.
 
+const ROOM_MAKERS: usize = 100_000;
+
 pub trait Allocator {
     type Block: Copy;
 
@@ -29,6 +31,19 @@ impl<A: Allocator> Workload<A> {
                 .push((workload.allocator.allocate(bytes), class));
         }
         workload
+    }
+
+    /// Leaves plenty in a caching allocator, so that what follows is all hits.
+    pub fn make_room(&mut self) {
+        let spare: Vec<_> = self
+            .blocks
+            .iter()
+            .take(ROOM_MAKERS)
+            .map(|&(_, class)| self.allocator.allocate(2 * class))
+            .collect();
+        spare
+            .into_iter()
+            .for_each(|block| self.allocator.free(block));
     }
 
     pub fn run(&mut self, steps: usize) {

@@ -88,6 +88,11 @@ impl Card {
             survey.idle.retain(|page| page.size() == granule);
         }
 
+        if budget.is_none_or(|budget| budget.slack >= request.size().next_multiple_of(granule)) {
+            // Arenas that took each other's pages in turn would keep a loop from settling.
+            survey.idle.retain(|page| page.arena == request.arena());
+        }
+
         let layout = if self.abilities().addresses.is_some() {
             if table.repeats.is_worth_aligning(request.size(), granule) && survey.idle.is_empty() {
                 spots.retain(|spot| spot.range.start.is_multiple_of(granule));

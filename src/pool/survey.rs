@@ -15,7 +15,7 @@ pub(super) struct IdlePage {
     pub(super) is_finished: bool,
     /// Its number in the page table.
     pub(super) number: usize,
-    arena: Arena,
+    pub(super) arena: Arena,
     epoch: u64,
     donor: usize,
 }

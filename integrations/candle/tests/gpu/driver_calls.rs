@@ -67,7 +67,7 @@ fn a_warm_loop_with_fixed_shapes_makes_no_memory_call() {
             let output = hidden.gelu()?.matmul(&weights.t()?)?;
             output.sum_all()?.to_scalar::<f32>().map(drop)
         };
-        (0..10).try_for_each(|_| step())?;
+        (0..2).try_for_each(|_| step())?;
         let warm = costly_calls(sim);
         (0..200).try_for_each(|_| step())?;
         assert_eq!(costly_calls(sim), warm);
