@@ -94,7 +94,7 @@ pub(crate) struct Inside(PhantomData<*const ()>);
 impl Inside {
     #[inline]
     pub(crate) fn enter() -> Self {
-        DEPTH.set(DEPTH.get() + 1);
+        DEPTH.with(|depth| depth.update(|depth| depth + 1));
         Self(PhantomData)
     }
 
@@ -108,6 +108,6 @@ impl Inside {
 impl Drop for Inside {
     #[inline]
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
+        DEPTH.with(|depth| depth.update(|depth| depth - 1));
     }
 }
