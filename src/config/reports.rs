@@ -35,7 +35,8 @@ impl Config {
         self
     }
 
-    /// Whether to keep the call stack of every block, for reports and traces. It is slow.
+    /// Whether to keep the call stack of every block, for reports and traces. It is slow,
+    /// and for GPUs only.
     pub fn backtraces(mut self, backtraces: bool) -> Self {
         self.reports.backtraces = backtraces;
         self

@@ -64,6 +64,11 @@ fn require_gpu(ordinal: usize) -> Result<(), Error> {
         .ok_or(Error::NoDevice { ordinal, count })
 }
 
+fn open_host() -> Result<(), Error> {
+    host::check_settings()?;
+    host::card().map_or(Ok(()), crate::report::host::watch)
+}
+
 impl<A: Adapter> Device<A> {
     /// Installs tallow, opens a GPU, and proves that its tensors come from tallow.
     ///
@@ -97,7 +102,7 @@ impl<A: Adapter> Device<A> {
     ///
     /// # Errors
     ///
-    /// If the framework has no back end for it, or that allocator has met a wrong setting.
+    /// If the framework has no back end for it, a setting is wrong, or a trace cannot be written.
     pub fn cpu() -> Result<Self, A::Error> {
         Self::wrap(A::open_host()?)
     }
@@ -109,7 +114,9 @@ impl<A: Adapter> Device<A> {
     /// As for [`Self::new_cuda`], if it is a GPU.
     pub fn wrap(inner: A::Device) -> Result<Self, A::Error> {
         let Location::Cuda(ordinal) = A::location(&inner) else {
-            host::check_settings().map_err(|error| A::error(error.into()))?;
+            if A::location(&inner) == Location::Host {
+                open_host().map_err(A::error)?;
+            }
             return Ok(Self { inner, gpu: None });
         };
         let checked = crate::check(|| A::allocate_and_free(&inner).ok_or(None)?.map_err(Some));

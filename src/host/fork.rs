@@ -35,8 +35,8 @@ extern "C" fn thaw() {
 }
 
 extern "C" fn thaw_in_child() {
-    if let Some(host) = host() {
-        host.card.silence_observers();
-    }
     thaw();
+    if let (Some(host), Some(_inside)) = (host(), Inside::enter_first()) {
+        host.card.forget_observers();
+    }
 }

@@ -34,7 +34,9 @@ pub(super) struct Host {
 impl Host {
     fn open() -> Result<Option<Self>, ConfigError> {
         let config = Config::default().with_environment()?;
-        let capacity = machine::host_total().ok().filter(|_| config.enabled);
+        let capacity = machine::host_total()
+            .ok()
+            .filter(|_| config.enabled && !config.observe_only);
         let Some(backend) = capacity
             .and_then(HostBackend::open)
             .filter(|_| fork::guard())

@@ -53,8 +53,8 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    /// The ordinal of the host's card.
-    pub(crate) const HOST: usize = usize::MAX;
+    /// The ordinal of the host's card, which no GPU has. Traces show it.
+    pub(crate) const HOST: usize = 255;
 
     pub(crate) fn new(ordinal: usize, backend: impl Backend + 'static, policy: Policy) -> Self {
         let capacity = backend.abilities().capacity;
@@ -81,6 +81,10 @@ impl Card {
 
     pub(crate) fn ordinal(&self) -> usize {
         self.ordinal
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        self.ordinal == Self::HOST
     }
 
     pub(crate) fn abilities(&self) -> &Abilities {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::{Card, Event, Lane};
+use super::{Card, Event, Lane, Observer};
 use crate::heap::Request;
 
 /// Every lock of a card, so that no other thread is halfway through changing it.
@@ -69,8 +69,26 @@ impl Card {
         }
     }
 
+    /// Like [`Self::add_observer`], after telling it of the pages and blocks that there are already.
+    pub(crate) fn add_late_observer(&self, observer: Arc<dyn Observer>) {
+        let _table = self.table.lock();
+        let lanes = self.lanes();
+        let caches: Vec<_> = lanes.iter().map(|lane| lane.lock()).collect();
+        for (pool, home) in self.pages() {
+            observer.observe(self, &pool, &Event::PageAdded(home));
+        }
+        for (lane, cache) in lanes.iter().zip(&caches) {
+            let stream = cache.timeline.id();
+            for block in cache.heap.live_blocks() {
+                observer.observe(self, &lane.pool, &Event::Allocated { block, stream });
+            }
+        }
+        self.add_observer(observer);
+    }
+
     /// For a forked child: the observers' files and locks are the parent's.
-    pub(crate) fn silence_observers(&self) {
+    pub(crate) fn forget_observers(&self) {
         self.observed.store(false, Relaxed);
+        std::mem::forget(std::mem::take(&mut *self.observers.write()));
     }
 }

@@ -5,6 +5,7 @@
 
 mod backtraces;
 mod exit;
+pub(crate) mod host;
 mod labels;
 mod measure;
 #[cfg(feature = "metrics")]

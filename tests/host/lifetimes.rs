@@ -74,7 +74,7 @@ fn the_pool_serves_while_a_panic_unwinds() {
 }
 
 /// Runs `child` in a forked process, and `parent` meanwhile. Says whether `child` returned.
-fn fork(child: impl FnOnce(), parent: impl FnOnce()) -> bool {
+pub fn fork(child: impl FnOnce(), parent: impl FnOnce()) -> bool {
     // SAFETY: the child uses only the allocator, which is under test, and leaves by `_exit`.
     unsafe {
         let id = libc::fork();

@@ -7,6 +7,7 @@ mod blocks;
 mod device;
 mod kernel;
 mod lifetimes;
+mod reports;
 mod support;
 
 #[global_allocator]

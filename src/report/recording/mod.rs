@@ -47,6 +47,10 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
     let Some(pattern) = &reports.trace else {
         return Ok(None);
     };
+    // The CPU and the GPUs share one.
+    if let Some(recorder) = RECORDER.get() {
+        return Ok(Some(recorder.clone()));
+    }
     let destination = Destination::new(pattern);
     let sink = match reports.trace_ring {
         // The last run's ring may be all that is left of a crash, so it stays until there is another.
@@ -75,12 +79,17 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
 
 /// Flushes a streamed trace at exit.
 pub(super) fn flush() {
-    if let Some(recorder) = RECORDER
-        .get()
-        .filter(|_| crate::hook::runtime::watching().is_some())
-        && let Sink::Stream(writer) = &mut recorder.state.lock().sink
-        && let Err(error) = writer.flush()
-    {
+    let is_own = crate::hook::runtime::watching().is_some() || super::host::watched().is_some();
+    let Some(recorder) = RECORDER.get().filter(|_| is_own) else {
+        return;
+    };
+    let mut state = recorder.state.lock();
+    let outcome = match state.sink {
+        Sink::Ring(_) => Ok(()),
+        Sink::Stream(_) | Sink::Broken(_) => state.write(&recorder.destination),
+    };
+    drop(state);
+    if let Err(error) = outcome {
         log::error!("{}", recorder.destination.error(&error));
     }
 }
@@ -129,7 +138,10 @@ impl Observer for Recorder {
                 state.sink = Sink::Broken(error.kind());
             }
             drop(state);
-            log::error!("{}", self.destination.error(&error));
+            // On the host, the logger may be what is allocating. It hears of this at exit.
+            if !card.is_host() {
+                log::error!("{}", self.destination.error(&error));
+            }
         }
     }
 }
