@@ -1,7 +1,7 @@
 //! Changes the size of a block without moving it.
 
 use super::node::{Node, State};
-use super::{Block, Heap, Held, Request};
+use super::{Arena, Block, Heap, Held, Request};
 
 impl Heap {
     /// Makes the live block at `address` serve `request`, if that is of its arena and the bytes
@@ -43,5 +43,16 @@ impl Heap {
         (node.size, node.stamp, node.label) = (size, request.bytes, request.label);
         self.live.insert(&mut self.nodes, id);
         Some((Block::from(&old), Block::from(&self.nodes[id])))
+    }
+
+    /// Where the heap ends after the live block of `arena` at `address`, if only free bytes of that
+    /// arena lie between.
+    pub(crate) fn open_end(&self, address: u64, arena: Arena) -> Option<u64> {
+        let (&end, &gap) = self.gaps.range(address..).next()?;
+        let mut last = &self.nodes[self.nodes[gap].below];
+        if last.is_free_in(arena) {
+            last = &self.nodes[last.below];
+        }
+        (last.state == State::Live && last.arena == arena && last.address == address).then_some(end)
     }
 }

@@ -150,7 +150,7 @@ pub(super) unsafe fn resize(block: *mut u8, layout: Layout, size: usize) -> bool
     let end = block.addr() as u64 + size as u64;
     let resized = enter(|host| {
         let request = Request::new(end - start, route::label())?;
-        let fits = host.card.try_resize(&host.lane, start, request);
+        let fits = host.card.resize(&host.lane, start, request);
         fits.then(|| host.backend.begin_use(start..end, drop))
     });
     resized.is_some()

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::growth::{Budget, Filling};
+use super::lane::Cache;
 use super::layout::{lay_out, lay_out_unmapped};
 use super::pages::PageTable;
 use super::placement::{self, Window};
@@ -11,6 +12,7 @@ use super::transfer::Transfer;
 use super::{Card, Lane, Ticket};
 use crate::backend::{Memory, Outcome};
 use crate::heap::{Arena, FreeBlock, Request};
+use crate::sync::MutexGuard;
 
 /// Whose idle pages a miss may take, and how far it may grow.
 #[derive(Clone, Copy)]
@@ -41,7 +43,10 @@ impl Card {
                 Reach::InPlace => None,
                 Reach::Roomy(memory) | Reach::Pressed(memory) => Some(memory),
             };
-            if let Some(address) = self.carry_out(table, memory, lane, request, plan)? {
+            let serve = |cache: MutexGuard<'_, Cache>| {
+                self.search_in(lane, cache, request, request.arena())
+            };
+            if let Some(address) = self.carry_out(table, memory, lane, request, plan, serve)? {
                 return Ok(Some(address));
             }
         }
@@ -109,7 +114,7 @@ impl Card {
     }
 
     /// The budget for `request`, and the bytes that its pool has allocated.
-    fn budget(
+    pub(super) fn budget(
         &self,
         table: &PageTable,
         memory: &dyn Memory,

@@ -32,25 +32,6 @@ impl Card {
         })
     }
 
-    /// Changes the size of the lane's block at `address` in place, if there is room. In the books
-    /// this is a free and a hit.
-    pub(crate) fn try_resize(&self, lane: &Lane, address: u64, request: Request) -> bool {
-        let mut cache = lane.lock();
-        let (epoch, stream) = (cache.timeline.epoch(), cache.timeline.id());
-        let Some((old, new)) = cache.heap.resize(address, request, epoch) else {
-            return false;
-        };
-        cache.latest_free = epoch;
-        self.tell(&lane.pool, || Event::Freed { block: old, stream });
-        cache.count_free(&old);
-        self.hand_over(lane, cache, new, stream);
-        if new.size < old.size {
-            // The cached bytes may have a new peak.
-            self.balance(lane);
-        }
-        true
-    }
-
     /// Stops a card whose only lane is `lane` and whose timeline needs no fences, for a fork.
     pub(crate) fn freeze<'a>(&'a self, lane: &'a Lane) -> Frozen<'a> {
         let guards = (

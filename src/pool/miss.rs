@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::gather::Reach;
-use super::lane::Loan;
+use super::lane::{Cache, Loan};
 use super::{Account, Card, Event, Lane, Patience};
 use crate::Bytes;
 use crate::backend::{Outcome, Status};
 use crate::heap::{Arena, Request};
+use crate::sync::MutexGuard;
 
 /// Why a request was not served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,7 +144,16 @@ impl Card {
 
     /// Looks through all of the lane's own free blocks in `arena`.
     pub(super) fn search(&self, lane: &Lane, request: Request, arena: Arena) -> Option<u64> {
-        let mut cache = lane.lock();
+        self.search_in(lane, lane.lock(), request, arena)
+    }
+
+    pub(super) fn search_in(
+        &self,
+        lane: &Lane,
+        mut cache: MutexGuard<'_, Cache>,
+        request: Request,
+        arena: Arena,
+    ) -> Option<u64> {
         let block = cache.heap.allocate_thoroughly(request, arena, u64::MAX)?;
         let stream = cache.timeline.id();
         Some(self.hand_over(lane, cache, block, stream))

@@ -44,6 +44,7 @@ mod pages;
 mod placement;
 mod release;
 mod relief;
+mod resize;
 mod sleep;
 mod stats;
 mod survey;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::growth::Filling;
+use super::lane::Cache;
 use super::pages::{Litter, PageTable};
 use super::placement::Window;
 use super::survey::{Claim, Survey};
@@ -11,6 +12,7 @@ use super::timeline::merge_ticket;
 use super::{Card, Lane};
 use crate::backend::{Handle, Memory, Outcome};
 use crate::heap::Request;
+use crate::sync::MutexGuard;
 
 /// The pages that will hold a block, in address order.
 pub(super) struct Transfer {
@@ -56,7 +58,8 @@ impl Transfer {
 }
 
 impl Card {
-    /// Gives the plan's pages to `lane` and allocates there, unless another thread was quicker.
+    /// Gives the plan's pages to `lane` and has `serve` find the block there, unless another
+    /// thread was quicker.
     pub(super) fn carry_out(
         &self,
         table: &mut PageTable,
@@ -64,6 +67,7 @@ impl Card {
         lane: &Arc<Lane>,
         request: Request,
         mut plan: Transfer,
+        serve: impl FnOnce(MutexGuard<'_, Cache>) -> Option<u64>,
     ) -> Outcome<Option<u64>> {
         let can_map = self.abilities().addresses.is_some();
         if let Some(memory) = memory.filter(|_| !plan.traded.is_empty()) {
@@ -103,14 +107,13 @@ impl Card {
         let mut cache = lane.lock();
         // The current epoch also covers the waits that were just queued.
         cache.latest_free = cache.timeline.epoch();
-        let (arena, epoch, stream) = (request.arena(), cache.latest_free, cache.timeline.id());
+        let (arena, epoch) = (request.arena(), cache.latest_free);
         match homes {
             Some(homes) if can_map => cache.heap.add(arena, homes, epoch),
             Some(homes) => cache.heap.add_apart(arena, homes, epoch),
             None => {}
         }
-        let block = cache.heap.allocate_thoroughly(request, arena, u64::MAX);
-        let address = block.map(|block| self.hand_over(lane, cache, block, stream));
+        let address = serve(cache);
 
         if let Some(memory) = memory {
             self.ledger.lock().enter(&lane.pool, |book| {

@@ -86,6 +86,23 @@ fn a_block_is_resized_in_place_unless_it_has_a_neighbour() {
 }
 
 #[test]
+fn a_growing_block_takes_idle_and_new_pages_where_it_is() {
+    alone(|| {
+        let kept = checkerboard();
+        let mut block = Block::filled(9 * MIB, 2);
+        let (address, before) = (block.address(), cpu().stats().reuse);
+        for size in [18, 36, 72, 144] {
+            block = block.resized(size * MIB, 2);
+            assert_eq!(block.address(), address);
+        }
+        assert!(block.is_all(2) && kept.iter().all(|block| block.is_all(1)));
+        let after = cpu().stats();
+        assert!(after.reuse.pages_moved > before.pages_moved, "{after}");
+        assert!(after.cached.current < 24 * MIB as u64, "{after}");
+    });
+}
+
+#[test]
 fn a_resized_block_moves_between_the_allocators() {
     alone(|| {
         let before = allocated();
