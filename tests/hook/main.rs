@@ -6,6 +6,7 @@ mod cards;
 mod complaints;
 mod defragmentation;
 mod endings;
+mod events;
 mod faults;
 mod limits;
 mod neighbours;
@@ -17,6 +18,7 @@ mod pools;
 mod probing;
 mod reports;
 mod reuse;
+mod settings;
 mod sleep;
 #[cfg(feature = "spill")]
 mod spill_files;

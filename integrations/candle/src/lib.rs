@@ -100,3 +100,7 @@ mod tests {
         Ok(())
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

@@ -1,0 +1,70 @@
+//! Events that were never recorded are recycled, and no others.
+
+use tallow::Config;
+
+use crate::support::*;
+
+fn churn(rig: &Rig) -> u64 {
+    for _ in 0..100 {
+        rig.cuda
+            .destroy_event(rig.cuda.create_event().unwrap())
+            .unwrap();
+    }
+    rig.sim.calls("cuEventCreate")
+}
+
+#[test]
+fn unused_events_never_reach_the_driver_again() {
+    run(card(GIB), |rig| assert_eq!(churn(rig), 1));
+}
+
+#[test]
+fn the_setting_turns_recycling_off() {
+    let config = Config::default().recycle_events(false);
+    run_with(card(GIB), config, |rig| assert_eq!(churn(rig), 100));
+}
+
+#[test]
+fn a_recorded_event_does_not_come_back_to_delay_its_next_owner() {
+    run(card(GIB), |rig| {
+        let _held = rig.sim.hold(OWN, &[]).unwrap();
+        let used = rig.cuda.create_event().unwrap();
+        rig.cuda.record(used, OWN).unwrap();
+        rig.cuda.destroy_event(used).unwrap();
+        assert_eq!(
+            rig.cuda.query_event(rig.cuda.create_event().unwrap()),
+            Ok(())
+        );
+        assert_eq!(rig.sim.calls("cuEventDestroy"), 1);
+    });
+}
+
+#[test]
+fn a_recycled_event_orders_a_stream_that_is_added_later() {
+    run(card(GIB), |rig| {
+        churn(rig);
+        let event = rig.cuda.create_event().unwrap();
+        let held = rig.sim.hold(OWN, &[]).unwrap();
+        let later = rig.cuda.create_stream().unwrap();
+        rig.cuda.record(event, OWN).unwrap();
+        rig.cuda.wait_event(later, event).unwrap();
+        assert_eq!(rig.cuda.query_stream(later), Err(Code::NOT_READY));
+        held.release();
+        rig.cuda.synchronize(later).unwrap();
+    });
+}
+
+#[test]
+fn spare_events_keep_to_their_context_and_end_with_it() {
+    run(Settings::new().cards([GIB, GIB]), |rig| {
+        let is_usable = || rig.cuda.record(rig.cuda.create_event().unwrap(), OWN);
+        churn(rig);
+        rig.cuda.bind(1).unwrap();
+        assert_eq!(is_usable(), Ok(()));
+
+        churn(rig);
+        rig.cuda.reset_primary(1).unwrap();
+        rig.cuda.bind(1).unwrap();
+        assert_eq!(is_usable(), Ok(()));
+    });
+}
