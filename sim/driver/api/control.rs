@@ -31,7 +31,15 @@ extern "C" fn tallow_sim_watches_blocks() -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn tallow_sim_block_begin(address: u64, bytes: u64) {
     if let Some(mut call) = Call::unless_forked().filter(|_| bytes > 0) {
-        call.begin_block(address, bytes);
+        call.begin_block(address, bytes, false);
+    }
+}
+
+/// For a block of a pool that graphs share. They may replay over such blocks, and over no other.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_shared_block_begin(address: u64, bytes: u64) {
+    if let Some(mut call) = Call::unless_forked().filter(|_| bytes > 0) {
+        call.begin_block(address, bytes, true);
     }
 }
 

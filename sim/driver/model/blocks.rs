@@ -21,14 +21,17 @@ pub struct Block {
     uses: Clock,
     /// Set once a graph refers to the block. See [`Captured`].
     reused: Option<Arc<AtomicBool>>,
+    /// It is of a pool that graphs share.
+    is_shared: bool,
 }
 
 /// A block as a graph remembers it. The graph may replay after the block has ended, but not after
-/// another block has had its bytes.
+/// another block has had its bytes, unless both are shared.
 #[derive(Clone)]
 pub struct Captured {
     range: Range<u64>,
     reused: Arc<AtomicBool>,
+    is_shared: bool,
 }
 
 impl Driver {
@@ -40,7 +43,7 @@ impl Driver {
         pieces.collect()
     }
 
-    pub fn begin_block(&mut self, address: u64, bytes: u64) {
+    pub fn begin_block(&mut self, address: u64, bytes: u64, is_shared: bool) {
         let range = address..address.saturating_add(bytes);
         let pieces = self.pieces(&range);
         if pieces.iter().map(|(_, p)| p.end - p.start).sum::<u64>() != bytes {
@@ -51,9 +54,9 @@ impl Driver {
         let mut overlapped = None;
         for (physical, piece) in &pieces {
             let history = &mut self.physical[*physical].history;
-            overlapped = overlapped.or(history.live_block(piece));
+            overlapped = overlapped.or(history.live_blocks(piece).next());
             history.past_work(piece, &mut earlier, |stamp| self.timelines.is_known(stamp));
-            history.begin(piece.clone(), address);
+            history.begin(piece.clone(), address, is_shared);
         }
         if let Some(other) = overlapped {
             let message = format_args!("the new block {range:x?} shares bytes with {other:#x}");
@@ -65,6 +68,7 @@ impl Driver {
             earlier,
             uses: Clock::default(),
             reused: None,
+            is_shared,
         };
         self.blocks.insert(address, block);
     }
@@ -85,7 +89,7 @@ impl Driver {
                 physical.history.remember(piece.clone(), &block.uses);
             }
             let reused = block.reused.as_ref().map(Arc::downgrade);
-            physical.history.end(piece, reused);
+            physical.history.end(piece, reused, block.is_shared);
         }
     }
 
@@ -127,13 +131,21 @@ impl Driver {
         let range = self.block_at(address)?;
         let block = self.blocks.get_mut(&range.start)?;
         let reused = block.reused.get_or_insert_default().clone();
-        Some(Captured { range, reused })
+        Some(Captured {
+            range,
+            reused,
+            is_shared: block.is_shared,
+        })
     }
 
     /// Checks and records a replay's use of a captured block. Returns the block's addresses if it
     /// has ended, and `None` if it is still live and to be judged as any other.
     pub(super) fn replay_block(&mut self, captured: &Captured, stamp: Stamp) -> Option<Range<u64>> {
-        let Captured { range, reused } = captured;
+        let Captured {
+            range,
+            reused,
+            is_shared,
+        } = captured;
         let live = self
             .blocks
             .get(&range.start)
@@ -144,7 +156,9 @@ impl Driver {
         let mut is_reused = reused.load(Relaxed);
         for (physical, piece) in self.pieces(range) {
             let history = &mut self.physical[physical].history;
-            is_reused |= history.live_block(&piece).is_some();
+            let may_share =
+                |other| *is_shared && self.blocks.get(&other).is_some_and(|b| b.is_shared);
+            is_reused |= !history.live_blocks(&piece).all(may_share);
             let mut work = Clock::default();
             history.past_work(&piece, &mut work, |stamp| self.timelines.is_known(stamp));
             work.add(stamp);

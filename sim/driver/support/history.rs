@@ -19,32 +19,35 @@ pub struct History {
     live: Ranges<u64>,
     /// The work on the last block that used each range.
     past: Ranges<Clock>,
-    /// Ranges that graphs still refer to, with the flag to raise when another block takes them.
-    captured: Vec<(Range<u64>, Weak<AtomicBool>)>,
+    /// Ranges that graphs still refer to, with the flag to raise when another block takes them,
+    /// and whether they were of a pool that graphs share.
+    captured: Vec<(Range<u64>, Weak<AtomicBool>, bool)>,
 }
 
 impl History {
-    /// The address of a live block that has some of `range`.
-    pub fn live_block(&self, range: &Range<u64>) -> Option<u64> {
-        overlapping(&self.live, range).next().map(|(_, &at)| at)
+    /// The addresses of the live blocks that have some of `range`.
+    pub fn live_blocks(&self, range: &Range<u64>) -> impl Iterator<Item = u64> {
+        overlapping(&self.live, range).map(|(_, &at)| at)
     }
 
-    pub fn begin(&mut self, range: Range<u64>, address: u64) {
+    pub fn begin(&mut self, range: Range<u64>, address: u64, is_shared: bool) {
         self.has_blocks = true;
-        self.captured.retain(|(captured, reused)| {
+        self.captured.retain(|(captured, reused, was_shared)| {
             let Some(reused) = reused.upgrade() else {
                 return false;
             };
             let overlaps = captured.start < range.end && range.start < captured.end;
-            reused.fetch_or(overlaps, Relaxed);
-            !overlaps
+            let is_taken = overlaps && !(is_shared && *was_shared);
+            reused.fetch_or(is_taken, Relaxed);
+            !is_taken
         });
         self.live.insert(range.start, (range.end, address));
     }
 
-    pub fn end(&mut self, range: Range<u64>, reused: Option<Weak<AtomicBool>>) {
+    pub fn end(&mut self, range: Range<u64>, reused: Option<Weak<AtomicBool>>, is_shared: bool) {
         self.live.remove(&range.start);
-        self.captured.extend(reused.map(|flag| (range, flag)));
+        self.captured
+            .extend(reused.map(|flag| (range, flag, is_shared)));
     }
 
     /// Adds to `work` what earlier blocks did on `range`, leaving out what is `known` to be over.
