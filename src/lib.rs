@@ -15,6 +15,7 @@ mod machine;
 pub mod plan;
 mod pool;
 mod report;
+mod safeguard;
 mod size;
 mod sync;
 

@@ -113,3 +113,20 @@ pub(crate) trait Fence: Send + Sync {
     /// What a stream of the same back end can wait for, if anything.
     fn event(&self) -> Option<usize>;
 }
+
+/// Stands for a fence where there is no work left to wait for.
+pub(crate) struct Passed;
+
+impl Fence for Passed {
+    fn has_passed(&self) -> bool {
+        true
+    }
+
+    fn wait(&self) -> Outcome {
+        Ok(())
+    }
+
+    fn event(&self) -> Option<usize> {
+        None
+    }
+}

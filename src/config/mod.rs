@@ -1,6 +1,7 @@
 //! Settings, from a builder or from `TALLOW_CONF`.
 
 mod reports;
+mod safety;
 
 use std::str::FromStr;
 
@@ -28,6 +29,11 @@ pub struct Config {
     pub(crate) overflow: Size,
     pub(crate) recycle_events: bool,
     pub(crate) captures: Captures,
+    pub(crate) graph_pool: bool,
+    pub(crate) peer_access: bool,
+    pub(crate) registrable: bool,
+    debug: bool,
+    pub(crate) quarantine: Size,
     pub(crate) observe_only: bool,
     pub(crate) reports: Reports,
 }
@@ -57,10 +63,16 @@ impl Default for Config {
                 slack: Size::percent(2.5),
                 headroom: None,
                 limit: None,
+                guard_pages: false,
             },
             overflow: Size::bytes(0),
             recycle_events: true,
             captures: Captures::default(),
+            graph_pool: false,
+            peer_access: false,
+            registrable: false,
+            debug: false,
+            quarantine: Size::bytes(256 << 20),
             observe_only: false,
             reports: Reports::default(),
         }
@@ -196,6 +208,22 @@ const KEYS: &[(&str, Setter)] = &[
     }),
     ("live_at_exit", |config, text| {
         Ok(config.live_at_exit(switch(text)?))
+    }),
+    ("graph_pool", |config, text| {
+        Ok(config.graph_pool(switch(text)?))
+    }),
+    ("peer_access", |config, text| {
+        Ok(config.peer_access(switch(text)?))
+    }),
+    ("registrable", |config, text| {
+        Ok(config.registrable(switch(text)?))
+    }),
+    ("debug", |config, text| Ok(config.debug(switch(text)?))),
+    ("quarantine", |config, text| {
+        Ok(config.quarantine(size(text)?))
+    }),
+    ("guard_pages", |config, text| {
+        Ok(config.guard_pages(switch(text)?))
     }),
 ];
 

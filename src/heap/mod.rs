@@ -80,6 +80,16 @@ impl Request {
         }
     }
 
+    /// The block that it gets at `address`.
+    pub(crate) fn at(self, address: u64) -> Block {
+        Block {
+            address,
+            size: self.size(),
+            requested: self.bytes,
+            label: self.label,
+        }
+    }
+
     #[inline]
     pub(crate) fn arena(self) -> Arena {
         if self.bytes <= MAX_SMALL {

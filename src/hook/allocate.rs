@@ -4,7 +4,9 @@
 
 use std::sync::Once;
 
-use super::{captures, forward, observe, route, runtime, streams};
+use super::graph_pool::Branch;
+use super::runtime::Runtime;
+use super::{captures, debug, forward, observe, route, runtime, streams};
 use crate::backend::cuda::{LEGACY_STREAM, capture};
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
@@ -43,37 +45,41 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     let Some(route) = route::find(runtime, stream) else {
         return by_driver();
     };
-    if route.may_be_capturing
+    let is_captured = route.may_be_capturing
         && stream != LEGACY_STREAM
         // SAFETY: the caller vouches for the stream.
-        && unsafe { capture::is_capturing(driver, stream) }
-    {
-        captures::count_allocation(bytes as u64);
-        return call();
-    }
-
-    let block = if bytes == 0 {
-        forward::count_allocation();
-        0
-    } else {
-        let Some(request) = Request::new(bytes as u64, route.label()) else {
-            route
-                .card
-                .note_refusal(route.card.default_pool(), bytes as u64);
-            return Err(Status::OUT_OF_MEMORY);
-        };
-        match route.card.allocate(&route.lane, request) {
-            Ok(block) => block,
-            Err(Failure::OutOfMemory) => return Err(Status::OUT_OF_MEMORY),
-            Err(Failure::Unserved(status)) => {
-                static WARNING: Once = Once::new();
-                WARNING.call_once(|| {
-                    log::warn!(
-                        "tallow could not map memory ({status}): such requests go to the driver"
-                    );
-                });
-                return by_driver();
-            }
+        && unsafe { capture::is_capturing(driver, stream) };
+    // SAFETY: the stream is the caller's, so its capture goes on.
+    let branch = is_captured.then(|| unsafe { Branch::of(runtime, stream) });
+    let served = match (Request::new(bytes as u64, route.label()), branch) {
+        (_, Some(None)) => {
+            captures::count_allocation(bytes as u64);
+            return call();
+        }
+        (None, _) if bytes == 0 => {
+            forward::count_allocation();
+            Ok(0)
+        }
+        (None, _) => {
+            let card = route.card;
+            card.note_refusal(card.default_pool(), bytes as u64);
+            Err(Failure::OutOfMemory)
+        }
+        (Some(request), Some(Some(branch))) => branch.allocate(route.card, request),
+        (Some(request), None) => (route.card.allocate(&route.lane, request))
+            .inspect(|&block| debug::after_allocation(runtime, block, request.size())),
+    };
+    let block = match served {
+        Ok(block) => block,
+        Err(Failure::OutOfMemory) => return Err(Status::OUT_OF_MEMORY),
+        Err(Failure::Unserved(status)) => {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                log::warn!(
+                    "tallow could not map memory ({status}): such requests go to the driver"
+                );
+            });
+            return by_driver();
         }
     };
     // SAFETY: the caller gave room for an address.
@@ -96,12 +102,16 @@ pub(super) unsafe fn free(address: u64, stream: usize) -> Outcome {
 #[cold]
 unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
     let driver = runtime::driver()?;
-    let Some(card) = card_covering(address) else {
+    let Some((runtime, card)) = card_covering(address) else {
         // SAFETY: the caller's own call.
         return forward::free(address, Some(stream), || unsafe {
             driver.cuMemFreeAsync(address, stream)
         });
     };
+    // SAFETY: the stream is the caller's, so its capture goes on.
+    if unsafe { Branch::of(runtime, stream) }.is_some_and(|branch| branch.try_free(card, address)) {
+        return Ok(());
+    }
     // SAFETY: the caller vouches for the stream.
     let find_users = || unsafe {
         let mut users = streams::users(driver, stream, card.ordinal() as i32)?;
@@ -110,7 +120,10 @@ unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
     };
     // Frameworks leak a block whose free has failed, so it is worth a second try.
     let users: Outcome<Vec<_>> = find_users().or_else(|_: Status| find_users());
-    give_back(card, address, &users?)
+    let mut users = users?;
+    // SAFETY: the caller vouches for the stream.
+    unsafe { debug::before_free(runtime, card, address, Some(stream), &mut users) };
+    give_back(card, address, &users)
 }
 
 /// # Safety
@@ -120,16 +133,19 @@ pub(super) unsafe fn free_plainly(address: u64) -> Outcome {
     let driver = runtime::driver()?;
     match card_covering(address) {
         // SAFETY: no stream is named.
-        Some(card) => give_back(card, address, &unsafe {
-            captures::graphs_using(driver, card, address, None)
-        }?),
+        Some((runtime, card)) => unsafe {
+            let mut users = captures::graphs_using(driver, card, address, None)?;
+            debug::before_free(runtime, card, address, None, &mut users);
+            give_back(card, address, &users)
+        },
         // SAFETY: the caller's own call.
         None => forward::free(address, None, || unsafe { driver.cuMemFree_v2(address) }),
     }
 }
 
-fn card_covering(address: u64) -> Option<&'static Card> {
-    runtime::active()?.card_covering(address)
+fn card_covering(address: u64) -> Option<(&'static Runtime, &'static Card)> {
+    let runtime = runtime::active()?;
+    Some((runtime, runtime.card_covering(address)?))
 }
 
 fn give_back(card: &Card, address: u64, users: &[std::sync::Arc<Timeline>]) -> Outcome {

@@ -15,6 +15,7 @@ use crate::backend::Outcome;
 use crate::backend::cuda::capture::{self, Capture};
 use crate::backend::cuda::{Driver, LEGACY_STREAM, PER_THREAD_STREAM};
 use crate::pool::{Card, Patience, Timeline};
+use crate::safeguard::Safeguard;
 use crate::sync::Mutex;
 
 /// Kernels may allocate in a graph behind tallow's back, so this share of a card is made free too.
@@ -128,7 +129,7 @@ pub(super) unsafe fn graphs_using(
     address: u64,
     stream: Option<usize>,
 ) -> Outcome<Vec<Arc<Timeline>>> {
-    if !capture::may_be_under_way() {
+    if !capture::may_be_under_way() || !Safeguard::GraphLifetime.is_on() {
         return Ok(Vec::new());
     }
     let owner = card.stream_of(address);

@@ -5,7 +5,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::shim::EntryPoint;
-use super::{allocate, captures, contexts, driver_pools, events, forward, streams, waits};
+use super::{allocate, captures, contexts, driver_pools, events, forward, peers, streams, waits};
 use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM};
 use crate::backend::{Outcome, Status};
 
@@ -33,6 +33,9 @@ macro_rules! for_each_entry_point {
                 driver_pools::get_attribute(pool, attribute, value);
             fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut ::std::ffi::c_void) =
                 driver_pools::set_attribute(pool, attribute, value);
+            fn cuMemPoolSetAccess(pool: usize, changes: *const ::std::ffi::c_void, count: usize) =
+                peers::set_pool_access(pool, changes, count);
+            fn cuCtxEnablePeerAccess(peer: usize, flags: u32) = peers::enable(peer, flags);
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
                 streams::create(stream, |driver| driver.cuStreamCreate(stream, flags));

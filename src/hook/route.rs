@@ -46,6 +46,8 @@ pub(super) struct Route {
     is_in_scope: bool,
     /// The stream must be asked whether it is capturing.
     pub(super) may_be_capturing: bool,
+    /// Neither that nor the debug mode keeps it off the hit path.
+    is_direct: bool,
     /// That of a device-wide scope.
     device_label: u32,
     /// Weak, or an idle thread would keep the pool open. `None` for the default pool.
@@ -117,7 +119,7 @@ pub(crate) fn invalidate() {
 pub(super) fn to_allocate<T>(stream: usize, hit: impl FnOnce(&Route) -> Option<T>) -> Option<T> {
     with_known(stream, |routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
-        (route.is_in_scope & !route.may_be_capturing).then(|| hit(route))?
+        (route.is_in_scope & route.is_direct).then(|| hit(route))?
     })
 }
 
@@ -127,7 +129,7 @@ pub(super) fn to_free(stream: usize, hit: impl Fn(&Route) -> bool) -> bool {
     let freed = with_known(stream, |routes, key| {
         routes
             .iter()
-            .find(|route| route.key == key && !route.may_be_capturing && hit(route))?;
+            .find(|route| route.key == key && route.is_direct && hit(route))?;
         Some(())
     });
     freed.is_some()
@@ -176,13 +178,15 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
     let (device_pool, device_label) = gpu.choices.in_force();
     let lease = chosen.or(device_pool);
     let pool = (lease.as_ref()).map_or(gpu.card.default_pool(), |lease| &lease.account);
+    let may_be_capturing = capture::may_be_under_way();
     let route = Route {
         key,
         card: &gpu.card,
         lane: gpu.card.lane(pool, &known.timeline),
         scope,
         is_in_scope: true,
-        may_be_capturing: capture::may_be_under_way(),
+        may_be_capturing,
+        is_direct: !may_be_capturing && !runtime.config.is_debugging(),
         device_label,
         lease: lease.as_ref().map(Arc::downgrade),
     };

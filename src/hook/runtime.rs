@@ -5,13 +5,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use once_cell::sync::OnceCell;
 
 use super::choice::Choices;
 use super::entries::entry_points;
 use super::{route, shim, simulator};
-use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture};
-use crate::backend::{Outcome, Status};
+use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture, peers};
+use crate::backend::{Backend, Outcome, Status};
 use crate::pool::{Card, Observer, Policy};
 use crate::{Captures, Config, Error, Size};
 
@@ -141,7 +142,7 @@ impl Runtime {
             .ok_or(Status::INVALID_DEVICE)?;
         slot.get_or_try_init(|| {
             guard_against_fork();
-            let backend = CudaBackend::open(self.driver, device)?;
+            let backend = self.open_backend(device)?;
             let card = Card::new(device as usize, backend, self.config.policy);
             if self.config.observe_only {
                 card.set_limit(u64::MAX);
@@ -158,6 +159,27 @@ impl Runtime {
                 choices: Choices::default(),
             })
         })
+    }
+
+    fn open_backend(&self, device: i32) -> Outcome<CudaBackend> {
+        let pools = Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+        if !self.driver.device_has(device, pools)? {
+            log::warn!(
+                "GPU {device} has no stream-ordered allocation: frameworks make plain allocations \
+                 there, which tallow counts but cannot cache"
+            );
+        }
+        if self.config.peer_access {
+            peers::admit_all(self.driver, device)?;
+        }
+        let mut backend = CudaBackend::open(self.driver, device)?;
+        if self.config.registrable {
+            backend.make_registrable()?;
+        }
+        if self.config.policy.guard_pages && backend.abilities().addresses.is_none() {
+            log::warn!("GPU {device} has no guard pages, which need virtual memory");
+        }
+        Ok(backend)
     }
 
     fn open_overflow(&self, card: &Card) {

@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 
+use super::graph_pool;
 use super::shim::driver_symbol;
 use crate::pool::{Account, Card, Event, Observer};
 
 struct RaceDetector {
     begin: extern "C" fn(address: u64, bytes: u64),
+    begin_shared: extern "C" fn(address: u64, bytes: u64),
     end: extern "C" fn(address: u64),
     refused: extern "C" fn(),
 }
@@ -19,10 +21,17 @@ pub(super) fn watch(card: &Card) {
     let symbols = [
         c"tallow_sim_watches_blocks",
         c"tallow_sim_block_begin",
+        c"tallow_sim_shared_block_begin",
         c"tallow_sim_block_end",
         c"tallow_sim_block_refused",
     ];
-    let [Some(is_watching), Some(begin), Some(end), Some(refused)] = symbols.map(driver_symbol)
+    let [
+        Some(is_watching),
+        Some(begin),
+        Some(begin_shared),
+        Some(end),
+        Some(refused),
+    ] = symbols.map(driver_symbol)
     else {
         return;
     };
@@ -31,6 +40,7 @@ pub(super) fn watch(card: &Card) {
         use std::mem::transmute;
         let detector = RaceDetector {
             begin: transmute::<usize, extern "C" fn(u64, u64)>(begin),
+            begin_shared: transmute::<usize, extern "C" fn(u64, u64)>(begin_shared),
             end: transmute::<usize, extern "C" fn(u64)>(end),
             refused: transmute::<usize, extern "C" fn()>(refused),
         };
@@ -45,8 +55,11 @@ pub(super) fn watch(card: &Card) {
 }
 
 impl Observer for RaceDetector {
-    fn observe(&self, _: &Card, _: &Account, event: &Event) {
+    fn observe(&self, _: &Card, pool: &Account, event: &Event) {
         match event {
+            Event::Allocated { block, .. } if graph_pool::is_its_account(pool) => {
+                (self.begin_shared)(block.address, block.size);
+            }
             Event::Allocated { block, .. } => (self.begin)(block.address, block.size),
             Event::Freed { block, .. } => (self.end)(block.address),
             Event::OutOfMemory(_) => (self.refused)(),

@@ -15,6 +15,7 @@ use crate::backend::cuda::{
     Context, CudaStream, Driver, LEGACY_STREAM, PER_THREAD_STREAM, capture, output,
 };
 use crate::pool::Timeline;
+use crate::safeguard::Safeguard;
 use crate::sync::RwLock;
 
 #[derive(Clone)]
@@ -78,7 +79,7 @@ pub(crate) fn is_known(handle: usize) -> bool {
 fn default_stream(context: Arc<Context>, handle: usize) -> Option<KnownStream> {
     // SAFETY: the default streams live as long as their context, or are closed with their thread.
     let new = || unsafe { KnownStream::new(Arc::clone(&context), handle) };
-    if handle == LEGACY_STREAM {
+    if handle == LEGACY_STREAM || !Safeguard::PerThreadIdentity.is_on() {
         return Some(
             SHARED
                 .write()
@@ -195,6 +196,7 @@ pub(super) unsafe fn create(stream: *mut usize, call: impl FnOnce(&Driver) -> Ou
 pub(super) unsafe fn destroy(handle: usize) -> Outcome {
     let driver = runtime::driver()?;
     let known = SHARED.write().remove(&(handle, 0));
+    let known = known.filter(|_| Safeguard::RecycledHandle.is_on());
     if let Some(known) = known {
         route::invalidate();
         if runtime::active().is_some() {

@@ -14,7 +14,7 @@ use super::fork;
 use crate::backend::host::HostBackend;
 use crate::heap::{ALIGNMENT, Request};
 use crate::hook::route;
-use crate::pool::{Card, Lane, Timeline};
+use crate::pool::{Card, Lane, Policy, Timeline};
 use crate::sync::Inside;
 use crate::{Config, ConfigError, machine};
 
@@ -44,7 +44,11 @@ impl Host {
             return Ok(None);
         };
         let backend = Arc::new(backend);
-        let card = Card::new(Card::HOST, Arc::clone(&backend), config.policy);
+        let policy = Policy {
+            guard_pages: false,
+            ..config.policy
+        };
+        let card = Card::new(Card::HOST, Arc::clone(&backend), policy);
         let lane = card.lane(card.default_pool(), &Timeline::immediate());
         Ok(Some(Self {
             card,

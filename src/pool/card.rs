@@ -13,7 +13,7 @@ use super::relief::Relief;
 use super::sleep::Dormitory;
 use super::{Account, Event, Lane, Observer, Rescue, Timeline};
 use crate::Size;
-use crate::backend::{Abilities, Backend};
+use crate::backend::{Abilities, Backend, Outcome, Status};
 use crate::heap::{Block, Request};
 use crate::sync::{Mutex, MutexGuard, RwLock};
 
@@ -25,12 +25,15 @@ pub(crate) struct Policy {
     /// How much of the card idle pages must leave free.
     pub(crate) headroom: Option<Size>,
     pub(crate) limit: Option<Size>,
+    pub(crate) guard_pages: bool,
 }
 
 pub(crate) struct Card {
     ordinal: usize,
     pub(super) backend: Box<dyn Backend>,
     pub(super) slack: Size,
+    /// See [`super::guards`].
+    pub(super) has_guards: bool,
     pub(super) limit: AtomicU64,
     default_pool: Arc<Account>,
     /// Held for the whole of a miss.
@@ -61,6 +64,7 @@ impl Card {
         Self {
             ordinal,
             table: Mutex::new(PageTable::new(backend.abilities())),
+            has_guards: policy.guard_pages && backend.abilities().addresses.is_some(),
             backend: Box::new(backend),
             slack: policy.slack,
             limit: AtomicU64::new(policy.limit.map_or(u64::MAX, |limit| limit.of(capacity))),
@@ -225,6 +229,19 @@ impl Card {
         if let Some((end, lane)) = removed {
             self.tell(&lane.pool, || Event::PageRemoved(home..end));
         }
+    }
+
+    /// Repeats [`Memory::grant`] for every mapping, after its meaning has changed.
+    ///
+    /// [`Memory::grant`]: crate::backend::Memory::grant
+    pub(crate) fn grant_anew(&self) -> Outcome {
+        if self.abilities().addresses.is_none() {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        let table = self.table.lock();
+        let memory = self.backend.enter()?;
+        let mut mappings = table.mappings().iter();
+        mappings.try_for_each(|mapping| memory.grant(mapping.range.clone()))
     }
 
     /// Whether `address` is tallow's to free, be there a block or not.

@@ -27,6 +27,8 @@ impl Card {
         let mut census = Census::default();
         for lane in self.lanes_of(pool) {
             lane.settle();
+            // No wait would free the pages that graphs may still use.
+            let is_pinned = !lane.is_queue() && !lane.ticket().poll();
             let cache = lane.lock();
             let levels = cache.levels();
             let waiting = cache
@@ -38,6 +40,11 @@ impl Card {
             let idle = free
                 .map(|block| self.page_bytes_within(block.range))
                 .sum::<u64>();
+            let (waiting, idle) = if is_pinned {
+                (levels.cached, 0)
+            } else {
+                (waiting, idle)
+            };
             census.reserved += cache.heap.bytes();
             census.requested += levels.requested;
             census.rounding += levels.allocated - levels.requested;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::lane::{Cache, Waiting};
 use super::{Card, Event, Lane, Patience, Ticket, Timeline};
 use crate::heap::Held;
+use crate::safeguard::Safeguard;
 use crate::sync::MutexGuard;
 
 /// A thread fences its private stream after freeing this much, since nobody else can do it as
@@ -45,7 +46,7 @@ impl Card {
         tickets.retain(|ticket| !Arc::ptr_eq(&ticket.timeline, &cache.timeline));
         let awaited = tickets.clone();
         self.take_back(&lane, cache, block, stream, |cache, block| {
-            if tickets.is_empty() {
+            if tickets.is_empty() || !Safeguard::FreeingStream.is_on() {
                 cache.release(block);
             } else {
                 cache.waiting.push(Waiting { block, tickets });

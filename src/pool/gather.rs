@@ -130,7 +130,7 @@ impl Card {
         let high_water = book.high_water.max(allocated + request.size());
         let granule = self.abilities().granule;
         let mut budget = Budget::new(self.slack, high_water, book.reserved, room, granule);
-        budget.may_trade = !self.abilities().faults_pages_in;
+        budget.may_trade = !self.abilities().faults_pages_in && lane.is_queue();
         if table.leaving() > 0 {
             budget.advance = 0;
         }
@@ -158,13 +158,14 @@ impl Card {
         let is_pressed = matches!(reach, Reach::Pressed(_));
         // Which pages come is not known yet, so only a limit that they cannot break will do.
         let may_cross_pools = lane.pool.limit() >= self.abilities().capacity;
+        let may_wait = is_pressed && lane.is_queue();
         let mut donors = Vec::new();
         for donor in lanes.iter().filter(|donor| !Arc::ptr_eq(donor, lane)) {
             let same_pool = Arc::ptr_eq(&donor.pool, &lane.pool);
             if same_pool || (may_cross_pools && (is_pressed || donor.pool.is_retired())) {
                 donor.settle();
                 if donor.lock().levels().cached >= self.abilities().granule.min(request.size()) {
-                    donors.push((donor, usable(donor, lane, is_pressed)));
+                    donors.push((donor, usable(donor, lane, may_wait)));
                 }
             }
         }

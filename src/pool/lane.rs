@@ -69,6 +69,11 @@ impl Lane {
         self.cache.lock()
     }
 
+    /// See [`Timeline::is_queue`].
+    pub(super) fn is_queue(&self) -> bool {
+        self.lock().timeline.is_queue()
+    }
+
     /// Stands for the work that may still use its free blocks.
     pub(super) fn ticket(&self) -> Ticket {
         let cache = self.lock();

@@ -39,7 +39,9 @@ pub(crate) type Rescue = Arc<dyn Fn(&Shortage) -> bool + Send + Sync>;
 impl Card {
     /// A block for the lane's stream, which must be the caller's.
     pub(crate) fn allocate(&self, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
-        if let Some(address) = self.try_allocate(lane, request) {
+        if !self.has_guards
+            && let Some(address) = self.try_allocate(lane, request)
+        {
             return Ok(address);
         }
         let start = Instant::now();
@@ -112,6 +114,9 @@ impl Card {
     }
 
     fn climb_without_blocking(&self, lane: &Arc<Lane>, request: Request) -> Outcome<Option<u64>> {
+        if self.has_guards {
+            return self.allocate_guarded(lane, request);
+        }
         lane.settle();
         if let Some(address) = self.search(lane, request, request.arena()) {
             return Ok(Some(address));

@@ -32,6 +32,7 @@ mod free;
 mod gather;
 mod global;
 mod growth;
+mod guards;
 mod headroom;
 mod lane;
 mod layout;

@@ -10,6 +10,7 @@ use super::timeline::merge_ticket;
 use super::{Account, Card, Lane, Ticket};
 use crate::backend::{Memory, Outcome, Status};
 use crate::heap::Heap;
+use crate::safeguard::Safeguard;
 
 const BRIEF_WAIT: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
@@ -216,7 +217,10 @@ impl Card {
         let mut survey = Survey::new(self.abilities().granule);
         for lane in lanes {
             let cache = lane.lock();
-            let finished = cache.timeline.finished();
+            let finished = match Safeguard::FenceBeforeUnmap.is_on() {
+                true => cache.timeline.finished(),
+                false => u64::MAX,
+            };
             survey.include(table, lane, cache, finished);
         }
         let mut by_size: Vec<_> = survey
@@ -255,7 +259,9 @@ impl Card {
         let mut result = Ok(());
         let PageTable { litter, holes, .. } = table;
         litter.retain(|litter| {
-            if litter.users().is_some_and(|users| !users.is_finished()) {
+            if litter.users().is_some_and(|users| !users.is_finished())
+                && Safeguard::FenceBeforeUnmappingAlias.is_on()
+            {
                 return true;
             }
             let (call, pool, size) = match litter {

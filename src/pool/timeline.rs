@@ -201,7 +201,7 @@ impl Ticket {
     }
 
     /// Orders the later work of `waiter`, which is the caller's stream, behind this work.
-    pub(super) fn wait_on_device(&self, waiter: &Arc<Timeline>) -> Outcome {
+    pub(crate) fn wait_on_device(&self, waiter: &Arc<Timeline>) -> Outcome {
         if Arc::ptr_eq(&self.timeline, waiter) {
             return Ok(());
         }

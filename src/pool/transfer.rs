@@ -12,6 +12,7 @@ use super::timeline::merge_ticket;
 use super::{Card, Lane};
 use crate::backend::{Handle, Memory, Outcome};
 use crate::heap::Request;
+use crate::safeguard::Safeguard;
 use crate::sync::MutexGuard;
 
 /// The pages that will hold a block, in address order.
@@ -139,7 +140,10 @@ impl Card {
                 merge_ticket(&mut awaited, &claim.users);
             }
         }
-        for ticket in awaited {
+        for ticket in awaited
+            .iter()
+            .filter(|_| Safeguard::WaitBeforeReuse.is_on())
+        {
             ticket.wait_on_device(&own)?;
             self.ledger
                 .lock()

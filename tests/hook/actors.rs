@@ -144,3 +144,34 @@ impl log::Log for Log {
 
     fn flush(&self) {}
 }
+
+/// A seeded source of choices (SplitMix64).
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+        (mixed ^ (mixed >> 31)) % bound
+    }
+
+    pub fn one_in(&mut self, count: u64) -> bool {
+        self.below(count) == 0
+    }
+
+    pub fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
+        &choices[self.below(choices.len() as u64) as usize]
+    }
+
+    pub fn take<T>(&mut self, choices: &mut Vec<T>) -> Option<T> {
+        let count = choices.len() as u64;
+        (count > 0).then(|| choices.swap_remove(self.below(count) as usize))
+    }
+
+    /// From 8 bytes to `most`, with every order of magnitude as likely as any other.
+    pub fn size(&mut self, most: u64) -> u64 {
+        let magnitude = 8 << self.below(u64::from((most / 8).ilog2()));
+        magnitude + self.below(magnitude)
+    }
+}

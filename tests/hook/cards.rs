@@ -1,8 +1,10 @@
 //! Several GPUs in one process.
 
-use tallow_sim::cuda::Stream;
+use tallow::Config;
+use tallow_sim::cuda::{Context, Stream};
+use tallow_sim::{Quirk, Rule};
 
-use crate::actors::are_apart;
+use crate::actors::{Log, are_apart};
 use crate::support::*;
 
 fn two_cards() -> Settings {
@@ -104,4 +106,95 @@ fn plain_blocks_keep_their_peer_access_and_can_be_exported() {
         let again = rig.cuda.enable_peer(first);
         assert_eq!(again, Err(Code::PEER_ACCESS_ALREADY_ENABLED));
     });
+}
+
+/// A block on pages that have moved, one at their first addresses, and a block that never moved.
+fn churn(rig: &Rig, in_between: impl FnOnce()) -> Vec<u64> {
+    let kept = rig.thin_out(&rig.fill(8 * MIB));
+    let moved = rig.allocate(400 * MIB);
+    in_between();
+    rig.free(moved);
+    rig.free(kept[0]);
+    let at_aliases = rig.allocate(24 * MIB);
+    let moved_later = rig.allocate(490 * MIB);
+    vec![kept[1], at_aliases, moved_later]
+}
+
+#[test]
+fn peer_access_reaches_old_pages_their_old_addresses_and_later_moves() {
+    let by_pool = |rig: &Rig, _: Context| rig.cuda.set_pool_access(rig.cuda.default_pool(0)?, 1);
+    let by_context = |rig: &Rig, first: Context| rig.cuda.enable_peer(first);
+    for allow in [by_pool, by_context] {
+        run(two_cards(), |rig| {
+            let first = rig.cuda.current().unwrap();
+            let peer = rig.worker_in(rig.cuda.retain_primary(1).unwrap());
+            let blocks = churn(rig, || peer.run(move |rig| allow(rig, first)).unwrap());
+            assert!(rig.device.stats().reuse.pages_moved > 0);
+
+            rig.cuda.synchronize(OWN).unwrap();
+            peer.run(move |rig| rig.sim.kernel(OWN, &blocks)).unwrap();
+        });
+    }
+}
+
+#[test]
+fn peer_access_can_be_granted_before_a_card_is_used_or_by_a_setting() {
+    let use_from_first_card = |rig: &Rig| {
+        let owner = rig.worker_in(rig.cuda.retain_primary(1).unwrap());
+        let block = owner.run(|rig| rig.allocate(8 * MIB));
+        rig.sim.kernel(OWN, &[block]).unwrap();
+    };
+    run(two_cards(), |rig| {
+        let pool = rig.cuda.default_pool(1).unwrap();
+        rig.cuda.set_pool_access(pool, 0).unwrap();
+        use_from_first_card(rig);
+    });
+    let config = Config::default().peer_access(true);
+    run_with(two_cards(), config, use_from_first_card);
+    run(two_cards(), |rig| {
+        let own_pool = rig.cuda.create_pool(1).unwrap();
+        rig.cuda.set_pool_access(own_pool, 0).unwrap();
+        use_from_first_card(rig);
+        assert_eq!(rig.sim.take_violations()[0].rule, Rule::NoAccess);
+    });
+}
+
+#[test]
+fn a_peer_that_the_driver_refuses_is_an_error_and_is_not_asked_for_again() {
+    run(two_cards(), |rig| {
+        rig.allocate(8 * MIB);
+        rig.sim
+            .fail_nth_call("cuMemSetAccess", 2, Code::INVALID_DEVICE);
+        let pool = rig.cuda.default_pool(0).unwrap();
+        assert_eq!(rig.cuda.set_pool_access(pool, 1), Err(Code::INVALID_DEVICE));
+        let later = rig.allocate(8 * MIB);
+        assert_eq!(rig.cuda.access(later, 1), Ok(0));
+
+        rig.cuda.set_pool_access(pool, 1).unwrap();
+        assert_eq!(rig.cuda.access(later, 1), Ok(3));
+    });
+}
+
+#[test]
+fn registrable_pages_are_exportable_and_reach_the_network_unless_that_fails_late() {
+    let log = Log::start();
+    let wsl = || card(GIB).quirk(Quirk::LateRdmaFailure);
+    for (settings, registrable, expected, warnings) in [
+        (card(GIB), true, (1, 1), 0),
+        (wsl(), true, (1, 0), 1),
+        (wsl(), false, (0, 0), 0),
+    ] {
+        let config = Config::default().registrable(registrable);
+        run_with(settings, config, |rig| {
+            let block = rig.allocate(MIB);
+            let page = rig.cuda.retain_page_at(block).unwrap();
+            let properties = rig.cuda.page_properties(page).unwrap();
+            assert_eq!((properties.handle_types, properties.rdma), expected);
+            assert_eq!(log.count("cannot be reached by network cards"), warnings);
+
+            rig.cuda.release(page).unwrap();
+            rig.free(block);
+            rig.assert_nothing_is_left();
+        });
+    }
 }

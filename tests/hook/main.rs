@@ -1,13 +1,16 @@
 //! The allocator as a program meets it: through the entry points, on the simulated driver.
 
 mod actors;
+mod books;
 mod captures;
 mod cards;
 mod complaints;
+mod debugging;
 mod defragmentation;
 mod endings;
 mod events;
 mod faults;
+mod graph_pool;
 mod limits;
 mod neighbours;
 mod overflow;
@@ -18,10 +21,13 @@ mod pools;
 mod probing;
 mod reports;
 mod reuse;
+#[cfg(debug_assertions)]
+mod safeguards;
 mod settings;
 mod sleep;
 #[cfg(feature = "spill")]
 mod spill_files;
 mod streams;
+mod stress;
 mod support;
 mod threads;

@@ -123,3 +123,13 @@ fn every_driver_from_cuda_12_on_gets_a_cache() {
         });
     }
 }
+
+#[test]
+fn a_card_without_driver_pools_is_named_and_its_plain_allocations_work() {
+    let log = Log::start();
+    run(card(GIB).quirk(Quirk::NoPools), |rig| {
+        rig.cuda.free(rig.cuda.alloc(MIB).unwrap()).unwrap();
+        assert_eq!(rig.cuda.alloc(2 * GIB), Err(Code::OUT_OF_MEMORY));
+        assert_eq!(log.count("has no stream-ordered allocation"), 1);
+    });
+}

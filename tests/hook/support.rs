@@ -27,13 +27,15 @@ pub fn run(settings: Settings, body: impl FnOnce(&Rig)) {
 }
 
 pub fn run_with(settings: Settings, config: Config, body: impl FnOnce(&Rig)) {
-    tallow_sim::isolated(settings, |sim| {
-        config.install().unwrap();
-        let cuda = hooked(sim);
-        cuda.bind(0).unwrap();
-        let device = tallow::device(0).unwrap();
-        body(&Rig { sim, cuda, device });
-    });
+    tallow_sim::isolated(settings, |sim| body(&start(sim, config)));
+}
+
+pub fn start(sim: Sim, config: Config) -> Rig {
+    config.install().unwrap();
+    let cuda = hooked(sim);
+    cuda.bind(0).unwrap();
+    let device = tallow::device(0).unwrap();
+    Rig { sim, cuda, device }
 }
 
 pub fn hooked(sim: Sim) -> Cuda {

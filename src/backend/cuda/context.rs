@@ -10,6 +10,7 @@ use cudarc::driver::sys::CUevent_flags;
 use super::capture::Relaxed;
 use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
+use crate::safeguard::Safeguard;
 use crate::sync::{Mutex, RwLock};
 
 /// Read-locked while tallow itself holds a primary context. If its hold were the last, the context
@@ -119,7 +120,11 @@ impl Context {
             handle,
         };
         // An event that was never recorded reads as passed, so it must not become a fence.
-        record(handle)?;
+        if let Err(status) = record(handle)
+            && Safeguard::UnrecordedEvent.is_on()
+        {
+            return Err(status);
+        }
         Ok(Arc::new(event))
     }
 }
@@ -197,22 +202,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // A wait binds to the record in force when it was made, so a pending event can be reused.
         self.context.spare_events.lock().push(self.handle);
-    }
-}
-
-/// Stands for a fence where there is no work left to wait for.
-pub(super) struct Passed;
-
-impl Fence for Passed {
-    fn has_passed(&self) -> bool {
-        true
-    }
-
-    fn wait(&self) -> Outcome {
-        Ok(())
-    }
-
-    fn event(&self) -> Option<usize> {
-        None
     }
 }

@@ -7,8 +7,9 @@
 
 use std::ffi::{CStr, c_void};
 
-use cudarc::driver::sys::{CUdevice_attribute, CUmemAccessDesc, CUmemAllocationProp};
+use cudarc::driver::sys::{CUdevice_attribute, CUmemAllocationProp};
 
+use super::Access;
 use crate::backend::{Outcome, Status};
 
 macro_rules! driver_functions {
@@ -66,6 +67,7 @@ driver_functions! {
     fn cuDeviceGetCount(count: *mut i32);
     fn cuDeviceGetAttribute(value: *mut i32, attribute: CUdevice_attribute, device: i32);
     fn cuDeviceGetName(name: *mut u8, length: i32, device: i32);
+    fn cuDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
 
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32);
@@ -77,6 +79,7 @@ driver_functions! {
     fn cuCtxPushCurrent_v2(context: usize);
     fn cuCtxPopCurrent_v2(context: *mut usize);
     fn cuCtxDestroy_v2(context: usize);
+    fn cuCtxEnablePeerAccess(peer: usize, flags: u32);
     fn cuCtxSynchronize();
     fn cuCtxRecordEvent(context: usize, event: usize);
 
@@ -88,6 +91,7 @@ driver_functions! {
     fn cuMemHostRegister_v2(host: *mut c_void, bytes: usize, flags: u32);
     fn cuMemHostUnregister(host: *mut c_void);
     fn cuMemcpyHtoDAsync_v2(address: u64, host: *const c_void, bytes: usize, stream: usize);
+    fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: usize);
     fn cuMemcpyDtoHAsync_v2(host: *mut c_void, address: u64, bytes: usize, stream: usize);
 
     fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);
@@ -95,6 +99,7 @@ driver_functions! {
     fn cuMemPoolTrimTo(pool: usize, keep: usize);
     fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut c_void);
     fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut c_void);
+    fn cuMemPoolSetAccess(pool: usize, changes: *const Access, count: usize);
     fn cuMemPoolDestroy(pool: usize);
 
     fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const CUmemAllocationProp, option: u32);
@@ -102,7 +107,7 @@ driver_functions! {
     fn cuMemCreate(handle: *mut u64, size: usize, kind: *const CUmemAllocationProp, flags: u64);
     fn cuMemRelease(handle: u64);
     fn cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64);
-    fn cuMemSetAccess(address: u64, size: usize, access: *const CUmemAccessDesc, count: usize);
+    fn cuMemSetAccess(address: u64, size: usize, access: *const Access, count: usize);
     fn cuMemUnmap(address: u64, size: usize);
 
     fn cuStreamCreate(stream: *mut usize, flags: u32);

@@ -4,14 +4,12 @@
 
 use std::ops::Range;
 
-use cudarc::driver::sys::{
-    CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType,
-};
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::capture::Relaxed;
 use super::context::{Current, OWN_HOLDS, undo};
-use super::{Driver, output};
+use super::page_kind::PageKind;
+use super::{Access, Driver, output, peers};
 use crate::Bytes;
 use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
 use crate::heap::MAX_BYTES;
@@ -29,6 +27,7 @@ pub(crate) struct CudaBackend {
     driver: &'static Driver,
     device: i32,
     abilities: Abilities,
+    kind: PageKind,
     /// The card shares the host's memory.
     integrated: bool,
 }
@@ -48,6 +47,7 @@ impl CudaBackend {
                 granule: USUAL_GRANULE,
                 addresses: None,
             },
+            kind: PageKind::on(device),
             integrated: driver.device_has(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
         };
         if backend.integrated {
@@ -68,6 +68,30 @@ impl CudaBackend {
         Ok(backend)
     }
 
+    /// Has all pages made so that NCCL can register them, as far as the card really allows that.
+    pub(crate) fn make_registrable(&mut self) -> Outcome {
+        let Some(addresses) = self.abilities.addresses.clone() else {
+            // Plain allocations can be registered as they are.
+            return Ok(());
+        };
+        let (device, plain) = (self.device, self.kind);
+        let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        let best = (self.driver.device_has(device, rdma)?).then(|| plain.exportable().with_rdma());
+        let kinds = best
+            .map(|kind| (kind, "be reached by network cards"))
+            .into_iter();
+        for (kind, gift) in kinds.chain([(plain.exportable(), "be exported")]) {
+            self.kind = kind;
+            match self.bind()?.try_a_page(addresses.start) {
+                // A full card says nothing against the kind.
+                Ok(()) | Err(Status::OUT_OF_MEMORY) => return Ok(()),
+                Err(status) => log::warn!("the pages of GPU {device} cannot {gift}: {status}"),
+            }
+        }
+        self.kind = plain;
+        Ok(())
+    }
+
     fn bind(&self) -> Outcome<Bound<'_>> {
         let driver = self.driver;
         let (mut current, mut primary) = (None, None);
@@ -86,25 +110,6 @@ impl CudaBackend {
         };
         bound._relaxed = Some(Relaxed::new(driver)?);
         Ok(bound)
-    }
-
-    fn location(&self) -> CUmemLocation {
-        // SAFETY: it is these two words in every CUDA version, but the second one's name varies.
-        unsafe {
-            std::mem::transmute::<[i32; 2], CUmemLocation>([
-                CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
-                self.device,
-            ])
-        }
-    }
-
-    fn page_kind(&self) -> CUmemAllocationProp {
-        CUmemAllocationProp {
-            type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: self.location(),
-            // SAFETY: zero is valid for every field, and means "none" in those that are left.
-            ..unsafe { std::mem::zeroed() }
-        }
     }
 }
 
@@ -170,6 +175,17 @@ impl Bound<'_> {
         self.backend.abilities.addresses.is_some()
     }
 
+    /// Takes one page through its whole life, since under WSL2 only the last step fails.
+    fn try_a_page(&self, address: u64) -> Outcome {
+        let size = self.backend.abilities.granule;
+        let (page, home) = (self.create(size)?, address..address + size);
+        let used = self.map(page, home.clone()).and_then(|()| {
+            let granted = self.grant(home.clone());
+            self.unmap(home).and(granted)
+        });
+        self.release(page, size).and(used)
+    }
+
     /// The granule, and as many addresses as the system will give.
     fn reserve_addresses(&self) -> Outcome<(u64, Range<u64>)> {
         let (driver, device) = (self.driver(), self.backend.device);
@@ -177,9 +193,10 @@ impl Bound<'_> {
         if !driver.device_has(device, support)? {
             return Err(Status::NOT_SUPPORTED);
         }
-        let kind = self.backend.page_kind();
+        let kind = self.backend.kind;
         // SAFETY: the call reads `kind` and writes only to its output.
-        let least = output(|out| unsafe { driver.cuMemGetAllocationGranularity(out, &kind, 0) })?;
+        let least =
+            output(|out| unsafe { driver.cuMemGetAllocationGranularity(out, kind.as_ptr(), 0) })?;
         let granule = USUAL_GRANULE.next_multiple_of(least.max(1) as u64);
 
         let capacity = self.backend.abilities.capacity;
@@ -225,11 +242,12 @@ impl Memory for Bound<'_> {
     }
 
     fn create(&self, size: u64) -> Outcome<Handle> {
-        let kind = self.backend.page_kind();
+        let kind = self.backend.kind;
         // SAFETY: the calls read `kind` and write only to their output.
         output(|out| unsafe {
             if self.can_map() {
-                self.driver().cuMemCreate(out, size as usize, &kind, 0)
+                self.driver()
+                    .cuMemCreate(out, size as usize, kind.as_ptr(), 0)
             } else {
                 self.driver().cuMemAlloc_v2(out, size as usize)
             }
@@ -257,14 +275,13 @@ impl Memory for Bound<'_> {
     }
 
     fn grant(&self, range: Range<u64>) -> Outcome {
-        let access = CUmemAccessDesc {
-            location: self.backend.location(),
-            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        // SAFETY: the mappings are ours, and the call reads one description.
+        let device = self.backend.device;
+        let devices = std::iter::once(device).chain(peers::of(device));
+        let access: Vec<_> = devices.map(Access::full).collect();
+        // SAFETY: the mappings are ours, and the call reads as many descriptions as there are.
         unsafe {
             self.driver()
-                .cuMemSetAccess(range.start, length(&range), &access, 1)
+                .cuMemSetAccess(range.start, length(&range), access.as_ptr(), access.len())
         }
     }
 

@@ -5,6 +5,8 @@ mod context;
 mod driver;
 mod host_pages;
 mod memory;
+mod page_kind;
+pub(crate) mod peers;
 mod stream;
 mod transfer;
 
@@ -12,6 +14,7 @@ pub(crate) use context::Context;
 pub(crate) use driver::{Driver, output};
 pub(crate) use host_pages::HostPages;
 pub(crate) use memory::CudaBackend;
+pub(crate) use page_kind::Access;
 pub(crate) use stream::CudaStream;
 pub(crate) use transfer::{Link, Piece, Pinned};
 

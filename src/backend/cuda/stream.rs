@@ -12,9 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::capture::Capturing;
-use super::context::Passed;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
-use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
+use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
 
 pub(crate) struct CudaStream {
     context: Arc<Context>,
