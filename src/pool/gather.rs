@@ -129,7 +129,15 @@ impl Card {
         let allocated = book.levels.allocated;
         let high_water = book.high_water.max(allocated + request.size());
         let granule = self.abilities().granule;
-        let mut budget = Budget::new(self.slack, high_water, book.reserved, room, granule);
+        let stranded = self.census(Some(&lane.pool)).stranded;
+        let mut budget = Budget::new(
+            self.slack,
+            high_water,
+            book.reserved,
+            stranded,
+            room,
+            granule,
+        );
         budget.may_trade = !self.abilities().faults_pages_in && lane.is_queue();
         if table.leaving() > 0 {
             budget.advance = 0;

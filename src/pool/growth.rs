@@ -14,6 +14,8 @@ const MAX_PAGE: u64 = 128 << 20;
 const PAGES_PER_POOL: u64 = 64;
 /// And this share of the room that is left, so that a full card is made of small pages.
 const PAGES_PER_ROOM: u64 = 256;
+/// Pages halve for each percent of the pool that is stranded on them, up to this often.
+const MAX_HALVINGS: u64 = 3;
 /// Below this, moving pages is not worth its calls.
 const MIN_SLACK: u64 = 16 << 20;
 /// So many small pages are worth trading for one large one, which then moves with one call.
@@ -47,6 +49,7 @@ impl Budget {
         slack: Size,
         high_water: u64,
         reserved: u64,
+        stranded: u64,
         room: u64,
         granule: u64,
     ) -> Self {
@@ -54,6 +57,8 @@ impl Budget {
         let max_page = MAX_PAGE
             .min(high_water / PAGES_PER_POOL)
             .min(room / PAGES_PER_ROOM);
+        let percent_stranded = stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
+        let max_page = max_page >> percent_stranded.min(MAX_HALVINGS);
         let max_page = (max_page / granule).max(1) * granule;
         Self {
             slack: allowed.saturating_sub(reserved).min(room),

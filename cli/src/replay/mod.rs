@@ -102,6 +102,11 @@ impl Job {
         let mut worker = Command::new(std::env::current_exe()?)
             .args([worker::COMMAND, "--json", &serde_json::to_string(self)?])
             .env(SETTINGS, settings()?)
+            // Running out is an answer here, and needs no report of its own.
+            .env(
+                "RUST_LOG",
+                std::env::var_os("RUST_LOG").unwrap_or("off".into()),
+            )
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
