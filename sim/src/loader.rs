@@ -63,7 +63,9 @@ macro_rules! functions {
             pub(crate) unsafe fn load(
                 find: impl Fn(&std::ffi::CStr) -> Option<usize>,
             ) -> Option<Self> {
-                let find = |name: &str| find(std::ffi::CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
+                let find = |name: &str| {
+                    find(std::ffi::CStr::from_bytes_with_nul(name.as_bytes()).ok()?)
+                };
                 Some(Self {$(
                     // SAFETY: the caller vouches for the address.
                     $name: unsafe { std::mem::transmute(find(concat!(stringify!($name), "\0"))?) },

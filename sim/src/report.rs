@@ -140,7 +140,8 @@ mod tests {
     fn processes_add_up_and_clear_only_their_own_violations() {
         let report = Report::parse(
             "1\tviolation\tno-access\ta\n2\tviolation\tstale-handle\tb\n1\tcleared\n\
-             1\tpeak\t1\t7\n2\tpeak\t1\t5\n1\tcalls\tcuMemFree_v2\t2\n2\tcalls\tcuMemFree_v2\t3\n2\tcal",
+             1\tpeak\t1\t7\n2\tpeak\t1\t5\n\
+             1\tcalls\tcuMemFree_v2\t2\n2\tcalls\tcuMemFree_v2\t3\n2\tcal",
         );
         assert_eq!(report.peak_bytes, [0, 7]);
         assert_eq!(

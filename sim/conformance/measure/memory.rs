@@ -19,7 +19,8 @@ const BF16: u32 = 14;
 
 #[rustfmt::skip]
 type Gemm = unsafe extern "C" fn(
-    usize, u32, u32, i32, i32, i32, &f32, u64, u32, i32, u64, u32, i32, &f32, u64, u32, i32, u32, i32,
+    usize, u32, u32, i32, i32, i32, &f32, u64, u32, i32, u64, u32, i32,
+    &f32, u64, u32, i32, u32, i32,
 ) -> Code;
 
 /// The two functions of cuBLAS that are needed here. Their codes are cuBLAS's own.

@@ -55,7 +55,8 @@ pub fn costs(lab: &Lab) -> Result<()> {
         let release = median(pages, |page| lab.release(page))?;
         lab.unreserve(base, 2 * count * bytes)?;
         println!(
-            "| {mib} MiB{place} | {create:.1} | {map:.1} | {access:.1} | {again:.1} | {unmap:.1} | {release:.1} |"
+            "| {mib} MiB{place} | {create:.1} | {map:.1} | {access:.1} | {again:.1} \
+             | {unmap:.1} | {release:.1} |"
         );
     }
     Ok(())

@@ -87,7 +87,8 @@ macro_rules! typed_products {
                 a: u64, lda: i32, b: u64, ldb: i32, _beta: usize, c: u64, ldc: i32,
             ) {
                 let matrices = [(a, lda), (b, ldb), (c, ldc)];
-                gemm(call, handle, [ta, tb], [m, n, k, 1], matrices.map(|(at, ld)| Matrices::new(at, $bytes, ld, 0)))
+                let matrices = matrices.map(|(at, ld)| Matrices::new(at, $bytes, ld, 0));
+                gemm(call, handle, [ta, tb], [m, n, k, 1], matrices)
             }
             fn $batched(
                 call, handle: Handle, ta: u32, tb: u32, m: i32, n: i32, k: i32, _alpha: usize,
@@ -95,7 +96,7 @@ macro_rules! typed_products {
                 c: u64, ldc: i32, sc: i64, batch: i32,
             ) {
                 let matrices = [(a, lda, sa), (b, ldb, sb), (c, ldc, sc)];
-                let matrices = matrices.map(|(at, ld, stride)| Matrices::new(at, $bytes, ld, stride));
+                let matrices = matrices.map(|(at, ld, step)| Matrices::new(at, $bytes, ld, step));
                 gemm(call, handle, [ta, tb], [m, n, k, batch], matrices)
             }
         }
@@ -107,12 +108,16 @@ typed_products!(4, cublasSgemm_v2, cublasSgemmStridedBatched);
 typed_products!(8, cublasDgemm_v2, cublasDgemmStridedBatched);
 
 export! { Needs::ImplicitInit, status;
-    fn cublasCreate_v2(call, handle: Out<Handle>) { handle.set_with(|| call.create_library(BLAS_BYTES)) }
+    fn cublasCreate_v2(call, handle: Out<Handle>) {
+        handle.set_with(|| call.create_library(BLAS_BYTES))
+    }
     fn cublasDestroy_v2(call, handle: Handle) { call.destroy_library(handle) }
     fn cublasSetStream_v2(call, handle: Handle, stream: Handle) {
         call.library(handle).map(|library| library.stream = stream)
     }
-    fn cublasGetStream_v2(call, handle: Handle, stream: Out<Handle>) { stream.set(call.library(handle)?.stream) }
+    fn cublasGetStream_v2(call, handle: Handle, stream: Out<Handle>) {
+        stream.set(call.library(handle)?.stream)
+    }
     fn cublasSetMathMode | cublasSetPointerMode_v2 | cublasSetWorkspace_v2(call, handle: Handle) {
         call.library(handle).map(drop)
     }
@@ -130,11 +135,12 @@ export! { Needs::ImplicitInit, status;
     }
     fn cublasGemmStridedBatchedEx(
         call, handle: Handle, ta: u32, tb: u32, m: i32, n: i32, k: i32, _alpha: usize,
-        a: u64, a_kind: u32, lda: i32, sa: i64, b: u64, b_kind: u32, ldb: i32, sb: i64, _beta: usize,
-        c: u64, c_kind: u32, ldc: i32, sc: i64, batch: i32,
+        a: u64, a_kind: u32, lda: i32, sa: i64, b: u64, b_kind: u32, ldb: i32, sb: i64,
+        _beta: usize, c: u64, c_kind: u32, ldc: i32, sc: i64, batch: i32,
     ) {
         let matrices = [(a, a_kind, lda, sa), (b, b_kind, ldb, sb), (c, c_kind, ldc, sc)];
-        let matrices = matrices.map(|(at, kind, ld, stride)| Matrices::new(at, element_bytes(kind), ld, stride));
+        let matrices =
+            matrices.map(|(at, kind, ld, step)| Matrices::new(at, element_bytes(kind), ld, step));
         gemm(call, handle, [ta, tb], [m, n, k, batch], matrices)
     }
     fn cublasSgemv_v2 | cublasDgemv_v2(

@@ -77,7 +77,8 @@ unsafe extern "C" fn tallow_sim_kernel(
     launch().map_or_else(driver_status, |()| 0)
 }
 
-/// Fails the `nth` call from now, or every one for zero, of the function `name`, or of any for null.
+/// Fails the `nth` call from now, or every one for zero, of the function `name`, or of any for
+/// null.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tallow_sim_fail(name: Text, nth: u64, code: Code) {
     let Some(mut call) = Call::unless_forked() else {

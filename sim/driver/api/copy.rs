@@ -58,18 +58,23 @@ export! { Needs::Init, driver_status;
     ) {
         copy(call, to, from, Rows::one(bytes), Some(stream), Reach::Copy)
     }
-    fn cuMemcpyPeer | cuMemcpyPeer_ptds(call, to: u64, _to_context: Handle, from: u64, _from_context: Handle, bytes: u64) {
+    fn cuMemcpyPeer | cuMemcpyPeer_ptds(
+        call, to: u64, _to_context: Handle, from: u64, _from_context: Handle, bytes: u64,
+    ) {
         copy(call, to, from, Rows::one(bytes), None, Reach::PeerCopy)
     }
     fn cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(
-        call, to: u64, _to_context: Handle, from: u64, _from_context: Handle, bytes: u64, stream: Handle,
+        call, to: u64, _to_context: Handle, from: u64, _from_context: Handle, bytes: u64,
+        stream: Handle,
     ) {
         copy(call, to, from, Rows::one(bytes), Some(stream), Reach::PeerCopy)
     }
     fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds(call, rectangle: In<Rectangle>) {
         copy_rectangle(call, rectangle.get()?, None)
     }
-    fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(call, rectangle: In<Rectangle>, stream: Handle) {
+    fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(
+        call, rectangle: In<Rectangle>, stream: Handle,
+    ) {
         copy_rectangle(call, rectangle.get()?, Some(stream))
     }
 
@@ -82,13 +87,19 @@ export! { Needs::Init, driver_status;
     fn cuMemsetD32_v2 | cuMemsetD32_v2_ptds(call, to: u64, value: u32, count: u64) {
         fill(call, to, value.to_ne_bytes(), count, 0)
     }
-    fn cuMemsetD8Async | cuMemsetD8Async_ptsz(call, to: u64, value: u8, count: u64, stream: Handle) {
+    fn cuMemsetD8Async | cuMemsetD8Async_ptsz(
+        call, to: u64, value: u8, count: u64, stream: Handle,
+    ) {
         fill(call, to, [value], count, stream)
     }
-    fn cuMemsetD16Async | cuMemsetD16Async_ptsz(call, to: u64, value: u16, count: u64, stream: Handle) {
+    fn cuMemsetD16Async | cuMemsetD16Async_ptsz(
+        call, to: u64, value: u16, count: u64, stream: Handle,
+    ) {
         fill(call, to, value.to_ne_bytes(), count, stream)
     }
-    fn cuMemsetD32Async | cuMemsetD32Async_ptsz(call, to: u64, value: u32, count: u64, stream: Handle) {
+    fn cuMemsetD32Async | cuMemsetD32Async_ptsz(
+        call, to: u64, value: u32, count: u64, stream: Handle,
+    ) {
         fill(call, to, value.to_ne_bytes(), count, stream)
     }
 }

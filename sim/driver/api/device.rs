@@ -58,7 +58,9 @@ export! { Needs::Init, driver_status;
         id.set_text(&format!("0000:{:02X}:00.0", call.card(device)? + 1), capacity)
     }
     fn cuDeviceGetUuid | cuDeviceGetUuid_v2(call, uuid: Out<[u8; 16]>, device: i32) {
-        uuid.set((u128::from_be_bytes(*b"tallow-sim\0\0\0\0\0\0") + call.card(device)? as u128).to_be_bytes())
+        let mut bytes = *b"tallow-sim\0\0\0\0\0\0";
+        bytes[15] = call.card(device)? as u8;
+        uuid.set(bytes)
     }
     fn cuDeviceGetLuid(_) { Err(Code::NOT_SUPPORTED) }
     fn cuDeviceTotalMem_v2(call, bytes: Out<u64>, device: i32) {
@@ -89,7 +91,9 @@ export! { Needs::Init, driver_status;
     fn cuCtxCreate_v2(call, context: Out<Handle>, _flags: u32, device: i32) {
         context.set_with(|| call.create_context(device))
     }
-    fn cuCtxCreate_v3(call, context: Out<Handle>, _affinity: usize, _count: i32, _flags: u32, device: i32) {
+    fn cuCtxCreate_v3(
+        call, context: Out<Handle>, _affinity: usize, _count: i32, _flags: u32, device: i32,
+    ) {
         context.set_with(|| call.create_context(device))
     }
     fn cuCtxDestroy_v2(call, context: Handle) {
@@ -102,7 +106,9 @@ export! { Needs::Init, driver_status;
     }
     fn cuCtxSetCurrent(call, context: Handle) { call.set_context(context) }
     fn cuCtxPushCurrent_v2(call, context: Handle) { call.push_context(context) }
-    fn cuCtxPopCurrent_v2(call, context: Out<Handle>) { call.pop_context().map(|old| context.offer(old)) }
+    fn cuCtxPopCurrent_v2(call, context: Out<Handle>) {
+        call.pop_context().map(|old| context.offer(old))
+    }
     fn cuCtxGetDevice(call, device: Out<i32>) { device.set(call.current_card()? as i32) }
     fn cuCtxGetId(call, context: Handle, id: Out<u64>) {
         id.set(call.contexts[call.context_or_current(context)?].id)
@@ -124,7 +130,9 @@ export! { Needs::Init, driver_status;
         call.current_context().and_then(|_| value.set(0))
     }
     // These tune or profile kernels, and none runs.
-    fn cuCtxSetLimit | cuCtxSetCacheConfig | cuCtxSetFlags | cuProfilerStart | cuProfilerStop(call) {
+    fn cuCtxSetLimit | cuCtxSetCacheConfig | cuCtxSetFlags | cuProfilerStart | cuProfilerStop(
+        call,
+    ) {
         call.current_context().map(drop)
     }
 }
@@ -133,7 +141,9 @@ export! { Needs::Version(12050), driver_status;
     fn cuCtxCreate_v4(call, context: Out<Handle>, _parameters: usize, _flags: u32, device: i32) {
         context.set_with(|| call.create_context(device))
     }
-    fn cuCtxRecordEvent(call, context: Handle, event: Handle) { call.record_context(context, event) }
+    fn cuCtxRecordEvent(call, context: Handle, event: Handle) {
+        call.record_context(context, event)
+    }
 }
 
 export! { Needs::Version(13000), driver_status;

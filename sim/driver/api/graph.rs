@@ -90,11 +90,17 @@ export! { Needs::Init, driver_status;
         }
     }
 
-    fn cuUserObjectCreate(call, object: Out<Handle>, data: usize, destructor: HostFunction, count: u32, flags: u32) {
+    fn cuUserObjectCreate(
+        call, object: Out<Handle>, data: usize, destructor: HostFunction, count: u32, flags: u32,
+    ) {
         object.set_with(|| call.create_user_object(host_call(destructor, data)?, count, flags))
     }
-    fn cuUserObjectRetain(call, object: Handle, count: u32) { call.retain_user_object(object, count) }
-    fn cuUserObjectRelease(call, object: Handle, count: u32) { call.release_user_object(object, count) }
+    fn cuUserObjectRetain(call, object: Handle, count: u32) {
+        call.retain_user_object(object, count)
+    }
+    fn cuUserObjectRelease(call, object: Handle, count: u32) {
+        call.release_user_object(object, count)
+    }
     fn cuGraphRetainUserObject(call, graph: Handle, object: Handle, count: u32, flags: u32) {
         call.give_user_object(graph, object, count, flags)
     }

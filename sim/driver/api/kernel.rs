@@ -28,7 +28,9 @@ struct LaunchConfig {
 
 export! { Needs::Init, driver_status;
     // A binary image has a zero within its first bytes, so it reads as text with no kernel.
-    fn cuModuleLoadData | cuModuleLoadDataEx | cuModuleLoadFatBinary(call, module: Out<Handle>, image: Text) {
+    fn cuModuleLoadData | cuModuleLoadDataEx | cuModuleLoadFatBinary(
+        call, module: Out<Handle>, image: Text,
+    ) {
         module.set_with(|| call.load_module(&image.get()?))
     }
     fn cuModuleLoad(call, module: Out<Handle>, path: Text) {
@@ -40,26 +42,32 @@ export! { Needs::Init, driver_status;
         function.set_with(|| call.find_function(module, &name.get()?))
     }
     fn cuModuleGetGlobal_v2(_) { Err(Code::NOT_FOUND) }
-    fn cuFuncSetAttribute | cuFuncSetCacheConfig(call, function: Handle) { call.function(function).map(drop) }
+    fn cuFuncSetAttribute | cuFuncSetCacheConfig(call, function: Handle) {
+        call.function(function).map(drop)
+    }
     fn cuFuncGetAttribute(call, value: Out<i32>, attribute: u32, function: Handle) {
         call.function(function)?;
         value.set(if attribute == 0 { 1024 } else { 0 })
     }
-    fn cuOccupancyMaxActiveBlocksPerMultiprocessor | cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor
+        | cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
         call, blocks: Out<i32>, function: Handle, threads: i32,
     ) {
         call.function(function)?;
         blocks.set((2048 / threads.max(1)).min(32))
     }
 
-    fn cuLaunchKernel | cuLaunchKernel_ptsz | cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
-        call, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared_bytes: u32, stream: Handle, arguments: Arguments,
+    fn cuLaunchKernel | cuLaunchKernel_ptsz | cuLaunchCooperativeKernel
+        | cuLaunchCooperativeKernel_ptsz(
+        call, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: Handle, arguments: Arguments,
     ) {
         let sides = [grid_x, grid_y, grid_z, block_x, block_y, block_z];
         launch(call, function, LaunchConfig { sides, shared_bytes, stream }, arguments)
     }
-    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(call, config: In<LaunchConfig>, function: Handle, arguments: Arguments) {
+    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
+        call, config: In<LaunchConfig>, function: Handle, arguments: Arguments,
+    ) {
         launch(call, function, config.get()?, arguments)
     }
 }

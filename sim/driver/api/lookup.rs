@@ -36,7 +36,9 @@ export! { Needs::Nothing, driver_status;
         function.set(found.unwrap_or(0))?;
         found.map(drop).ok_or(Code::NOT_FOUND)
     }
-    fn cuGetProcAddress_v2(call, name: Text, function: Out<usize>, version: u32, flags: u64, status: Out<u32>) {
+    fn cuGetProcAddress_v2(
+        call, name: Text, function: Out<usize>, version: u32, flags: u64, status: Out<u32>,
+    ) {
         let found = find(call, &name.get()?, version, flags)?;
         status.offer(found.is_none().into());
         function.set(found.unwrap_or(0))

@@ -14,14 +14,18 @@ use crate::{Result, valid};
 
 export! { Needs::Init, driver_status;
     fn cuMemGetInfo_v2(call, free: Out<u64>, total: Out<u64>) { memory_info(call, free, total) }
-    fn cuMemAlloc_v2(call, address: Out<u64>, bytes: u64) { address.set_with(|| call.allocate_plain(bytes)) }
+    fn cuMemAlloc_v2(call, address: Out<u64>, bytes: u64) {
+        address.set_with(|| call.allocate_plain(bytes))
+    }
     fn cuMemFree_v2(call, address: u64) { free(call, address, false) }
     fn cuMemAllocManaged(call, address: Out<u64>, bytes: u64) {
         valid(bytes > 0)?;
         address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Managed { context }))
     }
     // Managed memory stays on the host, so hints about where it should be change nothing.
-    fn cuMemAdvise | cuMemAdvise_v2 | cuMemPrefetchAsync | cuMemPrefetchAsync_v2(call, address: u64) {
+    fn cuMemAdvise | cuMemAdvise_v2 | cuMemPrefetchAsync | cuMemPrefetchAsync_v2(
+        call, address: u64,
+    ) {
         check_managed(call, address)
     }
     fn cuStreamAttachMemAsync(call, _stream: Handle, address: u64) { check_managed(call, address) }
@@ -36,7 +40,8 @@ export! { Needs::Init, driver_status;
     fn cuMemHostUnregister(call, address: u64) { free(call, address, true) }
     fn cuMemFreeHost(call, address: u64) { free(call, address, true) }
     fn cuMemHostGetDevicePointer_v2(call, device: Out<u64>, host: u64) {
-        valid(call.region_at(host).is_some_and(|(_, r)| matches!(r.origin, Origin::Pinned { .. })))?;
+        let origin = call.region_at(host).map(|(_, region)| region.origin);
+        valid(matches!(origin, Some(Origin::Pinned { .. })))?;
         device.set(host)
     }
     fn cuMemGetAddressRange_v2(call, base: Out<u64>, bytes: Out<u64>, address: u64) {
@@ -94,7 +99,10 @@ export! { Needs::Init, driver_status;
         }
     }
     fn cuMemPoolSetAttribute(call, pool: Handle, attribute: u32, value: In<u64>) {
-        let value = if attribute <= LAST_SWITCH { value.cast::<u32>().get()?.into() } else { value.get()? };
+        let value = match attribute {
+            ..=LAST_SWITCH => value.cast::<u32>().get()?.into(),
+            _ => value.get()?,
+        };
         call.set_pool_attribute(pool, attribute, value)
     }
     fn cuMemPoolSetAccess(call, pool: Handle, changes: In<Access>, count: usize) {
@@ -108,11 +116,15 @@ export! { Needs::Init, driver_status;
         call.page_home(&properties.get()?)?;
         bytes.set(GRANULARITY)
     }
-    fn cuMemAddressReserve(call, address: Out<u64>, bytes: u64, alignment: u64, hint: u64, flags: u64) {
+    fn cuMemAddressReserve(
+        call, address: Out<u64>, bytes: u64, alignment: u64, hint: u64, flags: u64,
+    ) {
         address.set_with(|| call.reserve(bytes, alignment, hint, flags))
     }
     fn cuMemAddressFree(call, address: u64, bytes: u64) { call.unreserve(address, bytes) }
-    fn cuMemCreate(call, page: Out<Handle>, bytes: u64, properties: In<PageProperties>, flags: u64) {
+    fn cuMemCreate(
+        call, page: Out<Handle>, bytes: u64, properties: In<PageProperties>, flags: u64,
+    ) {
         page.set_with(|| call.create_page(bytes, properties.get()?, flags))
     }
     fn cuMemRelease(call, page: Handle) { call.release_page(page) }

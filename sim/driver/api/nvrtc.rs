@@ -27,12 +27,16 @@ export! { Needs::Nothing, status;
         program.set(0)
     }
     fn nvrtcCompileProgram(call, program: Handle) { ptx(call, program).map(drop) }
-    fn nvrtcGetPTXSize(call, program: Handle, size: Out<usize>) { size.set(ptx(call, program)?.len()) }
+    fn nvrtcGetPTXSize(call, program: Handle, size: Out<usize>) {
+        size.set(ptx(call, program)?.len())
+    }
     fn nvrtcGetPTX(call, program: Handle, text: Out<u8>) { text.set_all(ptx(call, program)?) }
     fn nvrtcGetProgramLogSize(call, program: Handle, size: Out<usize>) {
         ptx(call, program).and_then(|_| size.set(1))
     }
-    fn nvrtcGetProgramLog(call, program: Handle, text: Out<u8>) { ptx(call, program).and_then(|_| text.set(0)) }
+    fn nvrtcGetProgramLog(call, program: Handle, text: Out<u8>) {
+        ptx(call, program).and_then(|_| text.set(0))
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -17,7 +17,9 @@ fn status(code: Code) -> u32 {
 }
 
 export! { Needs::ImplicitInit, status;
-    fn curandCreateGenerator(call, generator: Out<Handle>) { generator.set_with(|| call.create_library([0, 0])) }
+    fn curandCreateGenerator(call, generator: Out<Handle>) {
+        generator.set_with(|| call.create_library([0, 0]))
+    }
     fn curandDestroyGenerator(call, generator: Handle) { call.destroy_library(generator) }
     fn curandSetStream(call, generator: Handle, stream: Handle) {
         call.library(generator).map(|library| library.stream = stream)

@@ -1,4 +1,5 @@
-//! A stand-in for the CUDA runtime. Like the real one, it reaches the driver behind any hook's back.
+//! A stand-in for the CUDA runtime. Like the real one, it reaches the driver behind any hook's
+//! back.
 
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -36,7 +37,9 @@ fn bound(call: &mut Call) -> Result<&mut Call> {
 }
 
 export! { Needs::ImplicitInit, status;
-    fn cudaDriverGetVersion | cudaRuntimeGetVersion(call, version: Out<u32>) { version.set(call.version()) }
+    fn cudaDriverGetVersion | cudaRuntimeGetVersion(call, version: Out<u32>) {
+        version.set(call.version())
+    }
     fn cudaGetDeviceCount(call, count: Out<i32>) { count.set(call.cards.len() as i32) }
     fn cudaGetDevice(call, device: Out<i32>) { device.set(call.current_card().unwrap_or(0) as i32) }
     fn cudaSetDevice(call, device: i32) { call.bind_runtime(device) }
@@ -48,7 +51,9 @@ export! { Needs::ImplicitInit, status;
         stream::synchronize(bound(call)?, stream)
     }
 
-    fn cudaMemGetInfo(call, free: Out<u64>, total: Out<u64>) { memory::memory_info(bound(call)?, free, total) }
+    fn cudaMemGetInfo(call, free: Out<u64>, total: Out<u64>) {
+        memory::memory_info(bound(call)?, free, total)
+    }
     fn cudaMalloc(call, address: Out<u64>, bytes: u64) {
         address.set_with(|| if bytes == 0 { Ok(0) } else { bound(call)?.allocate_plain(bytes) })
     }
@@ -62,20 +67,25 @@ export! { Needs::ImplicitInit, status;
     fn cudaMemset | cudaMemset_ptds(call, to: u64, value: i32, bytes: u64) {
         copy::fill(bound(call)?, to, [value as u8], bytes, 0)
     }
-    fn cudaMemsetAsync | cudaMemsetAsync_ptsz(call, to: u64, value: i32, bytes: u64, stream: Handle) {
+    fn cudaMemsetAsync | cudaMemsetAsync_ptsz(
+        call, to: u64, value: i32, bytes: u64, stream: Handle,
+    ) {
         copy::fill(bound(call)?, to, [value as u8], bytes, stream)
     }
     fn cudaMemcpy | cudaMemcpy_ptds(call, to: u64, from: u64, bytes: u64) {
         copy::copy(bound(call)?, to, from, Rows::one(bytes), None, Reach::Copy)
     }
-    fn cudaMemcpyAsync | cudaMemcpyAsync_ptsz(call, to: u64, from: u64, bytes: u64, _direction: u32, stream: Handle) {
+    fn cudaMemcpyAsync | cudaMemcpyAsync_ptsz(
+        call, to: u64, from: u64, bytes: u64, _direction: u32, stream: Handle,
+    ) {
         copy::copy(bound(call)?, to, from, Rows::one(bytes), Some(stream), Reach::Copy)
     }
 
     fn cudaFuncSetAttribute(call) { bound(call).map(drop) }
     // Kernels that nvcc linked into the program come with no signature.
     fn cudaLaunchKernel | cudaLaunchKernel_ptsz | __cudaLaunchKernel | __cudaLaunchKernel_ptsz(
-        call, _kernel: usize, _grid: Sides, _block: Sides, _arguments: usize, _shared_bytes: u64, stream: Handle,
+        call, _kernel: usize, _grid: Sides, _block: Sides, _arguments: usize, _shared_bytes: u64,
+        stream: Handle,
     ) {
         call.journal.unknown_launches += 1;
         bound(call)?.submit(stream, Job::default())

@@ -18,7 +18,9 @@ export! { Needs::Init, driver_status;
         stream.set_with(|| call.create_stream(flags))
     }
     fn cuStreamDestroy_v2(call, stream: Handle) { call.destroy_stream(stream) }
-    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(call, stream: Handle) { synchronize(call, stream) }
+    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(call, stream: Handle) {
+        synchronize(call, stream)
+    }
     fn cuStreamQuery | cuStreamQuery_ptsz(call, stream: Handle) {
         let work = call.stream_work(stream)?;
         require(call.timelines.poll(&work), Code::NOT_READY)
@@ -35,11 +37,15 @@ export! { Needs::Init, driver_status;
     fn cuStreamGetFlags | cuStreamGetFlags_ptsz(call, stream: Handle, flags: Out<u32>) {
         flags.set((call.stream_kind(stream)? == Kind::NonBlocking).into())
     }
-    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(call, stream: Handle, function: HostFunction, data: usize) {
+    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(
+        call, stream: Handle, function: HostFunction, data: usize,
+    ) {
         call.submit_host_call(stream, host_call(function, data)?)
     }
 
-    fn cuEventCreate(call, event: Out<Handle>, flags: u32) { event.set_with(|| call.create_event(flags)) }
+    fn cuEventCreate(call, event: Out<Handle>, flags: u32) {
+        event.set_with(|| call.create_event(flags))
+    }
     fn cuEventDestroy_v2(call, event: Handle) { call.destroy_event(event) }
     fn cuEventRecord | cuEventRecord_ptsz | cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(
         call, event: Handle, stream: Handle,
@@ -51,7 +57,9 @@ export! { Needs::Init, driver_status;
         let work = call.event_work(event)?.clone();
         call.synchronize(&work)
     }
-    fn cuEventElapsedTime | cuEventElapsedTime_v2(call, time: Out<f32>, start: Handle, end: Handle) {
+    fn cuEventElapsedTime | cuEventElapsedTime_v2(
+        call, time: Out<f32>, start: Handle, end: Handle,
+    ) {
         time.set(call.elapsed(start, end)?)
     }
 }

@@ -1,7 +1,7 @@
 //! Writes what a process did, as lines of tab-separated fields that start with its id.
 //!
-//! Several processes append to one file. Violations and peaks go there at once, so that they outlive
-//! a crash or a Ctrl-C.
+//! Several processes append to one file. Violations and peaks go there at once, so that they
+//! outlive a crash or a Ctrl-C.
 
 use std::fmt::{Display, Write as _};
 use std::fs::OpenOptions;

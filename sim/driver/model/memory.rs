@@ -160,7 +160,8 @@ impl Driver {
         Ok(())
     }
 
-    /// Pinned or managed memory. The host can touch both, so they are real and cost the card nothing.
+    /// Pinned or managed memory. The host can touch both, so they are real and cost the card
+    /// nothing.
     pub fn allocate_on_host(&mut self, bytes: u64, origin: fn(Handle) -> Origin) -> Result<u64> {
         let context = self.current_context()?;
         self.refuse_unsafe_call()?;

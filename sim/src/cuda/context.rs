@@ -15,10 +15,12 @@ wrappers! {
     /// The address is zero if there is no such function.
     fn find_function(name: &CStr, version: u32, flags: u64) -> address: usize
         = cuGetProcAddress_v2(name.as_ptr(), &mut address, version, flags, ptr::null_mut());
-    fn retain_primary(card: usize) -> context: Context = cuDevicePrimaryCtxRetain(&mut context, card as i32);
+    fn retain_primary(card: usize) -> context: Context
+        = cuDevicePrimaryCtxRetain(&mut context, card as i32);
     fn release_primary(card: usize) = cuDevicePrimaryCtxRelease_v2(card as i32);
     fn reset_primary(card: usize) = cuDevicePrimaryCtxReset_v2(card as i32);
-    fn create_context(card: usize) -> context: Context = cuCtxCreate_v2(&mut context, 0, card as i32);
+    fn create_context(card: usize) -> context: Context
+        = cuCtxCreate_v2(&mut context, 0, card as i32);
     fn destroy_context(context: Context) = cuCtxDestroy_v2(context);
     fn current() -> context: Context = cuCtxGetCurrent(&mut context);
     fn set_current(context: Context) = cuCtxSetCurrent(context);

@@ -11,7 +11,8 @@ wrappers! {
     fn free(address: u64) = cuMemFree_v2(address);
     fn alloc_pinned(bytes: u64) -> address: u64 = cuMemHostAlloc(&mut address, bytes, 0);
     fn free_pinned(address: u64) = cuMemFreeHost(address);
-    fn alloc_async(bytes: u64, stream: Stream) -> address: u64 = cuMemAllocAsync(&mut address, bytes, stream);
+    fn alloc_async(bytes: u64, stream: Stream) -> address: u64
+        = cuMemAllocAsync(&mut address, bytes, stream);
     fn alloc_async_ptsz(bytes: u64, stream: Stream) -> address: u64
         = cuMemAllocAsync_ptsz(&mut address, bytes, stream);
     fn alloc_from_pool(bytes: u64, pool: Pool, stream: Stream) -> address: u64
@@ -29,10 +30,13 @@ wrappers! {
     );
     fn destroy_pool(pool: Pool) = cuMemPoolDestroy(pool);
     fn trim_pool(pool: Pool, keep: u64) = cuMemPoolTrimTo(pool, keep);
-    fn pool_attribute(pool: Pool, attribute: u32) -> value: u64 = cuMemPoolGetAttribute(pool, attribute, &mut value);
-    fn set_pool_attribute(pool: Pool, attribute: u32, value: u64) = cuMemPoolSetAttribute(pool, attribute, &value);
+    fn pool_attribute(pool: Pool, attribute: u32) -> value: u64
+        = cuMemPoolGetAttribute(pool, attribute, &mut value);
+    fn set_pool_attribute(pool: Pool, attribute: u32, value: u64)
+        = cuMemPoolSetAttribute(pool, attribute, &value);
     /// Lets `card` read and write.
-    fn set_pool_access(pool: Pool, card: usize) = cuMemPoolSetAccess(pool, &Access::read_write(card), 1);
+    fn set_pool_access(pool: Pool, card: usize)
+        = cuMemPoolSetAccess(pool, &Access::read_write(card), 1);
 
     fn granularity(card: usize) -> bytes: u64
         = cuMemGetAllocationGranularity(&mut bytes, &PageProperties::at(Location::card(card)), 0);
@@ -49,15 +53,21 @@ wrappers! {
     fn page_properties(page: Page) -> properties: PageProperties
         = cuMemGetAllocationPropertiesFromHandle(&mut properties, page);
     fn map(address: u64, bytes: u64, page: Page) = cuMemMap(address, bytes, 0, page, 0);
-    fn map_from(address: u64, bytes: u64, offset: u64, page: Page) = cuMemMap(address, bytes, offset, page, 0);
+    fn map_from(address: u64, bytes: u64, offset: u64, page: Page)
+        = cuMemMap(address, bytes, offset, page, 0);
     /// Lets `card` read and write.
-    fn set_access(address: u64, bytes: u64, card: usize) = cuMemSetAccess(address, bytes, &Access::read_write(card), 1);
-    fn access(address: u64, card: usize) -> flags: u64 = cuMemGetAccess(&mut flags, &Location::card(card), address);
+    fn set_access(address: u64, bytes: u64, card: usize)
+        = cuMemSetAccess(address, bytes, &Access::read_write(card), 1);
+    fn access(address: u64, card: usize) -> flags: u64
+        = cuMemGetAccess(&mut flags, &Location::card(card), address);
     fn unmap(address: u64, bytes: u64) = cuMemUnmap(address, bytes);
 
-    fn write(address: u64, data: &[u8], stream: Stream) = cuMemcpyHtoDAsync_v2(address, data.as_ptr(), data.len(), stream);
-    fn fill(address: u64, value: u8, bytes: u64, stream: Stream) = cuMemsetD8Async(address, value, bytes, stream);
-    fn copy(to: u64, from: u64, bytes: u64, stream: Stream) = cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+    fn write(address: u64, data: &[u8], stream: Stream)
+        = cuMemcpyHtoDAsync_v2(address, data.as_ptr(), data.len(), stream);
+    fn fill(address: u64, value: u8, bytes: u64, stream: Stream)
+        = cuMemsetD8Async(address, value, bytes, stream);
+    fn copy(to: u64, from: u64, bytes: u64, stream: Stream)
+        = cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
     fn copy_peer(to: (u64, Context), from: (u64, Context), bytes: u64, stream: Stream)
         = cuMemcpyPeerAsync(to.0, to.1, from.0, from.1, bytes, stream);
 }

@@ -1,8 +1,9 @@
 //! Thin wrappers of the driver's functions, for tests that run on a simulated or a real card.
 //!
 //! Each method is the driver function that its documentation names, and returns that function's
-//! [`Code`] as its error. Handles and device addresses are plain numbers that nothing checks, so that
-//! a test can break the rules on purpose. These are no bindings for programs: use cudarc there.
+//! [`Code`] as its error. Handles and device addresses are plain numbers that nothing checks, so
+//! that a test can break the rules on purpose. These are no bindings for programs: use cudarc
+//! there.
 #![allow(unsafe_code)]
 
 /// Defines methods that pass their arguments, and perhaps a place for a result, to one function.

@@ -48,7 +48,9 @@ functions! {
         fn cuLaunchHostFunc(Stream, HostFunction, *mut c_void) -> Code;
         fn cuModuleLoadData(*mut Module, *const c_char) -> Code;
         fn cuModuleGetFunction(*mut Function, Module, *const c_char) -> Code;
-        fn cuLaunchKernel(Function, u32, u32, u32, u32, u32, u32, u32, Stream, *const *const u64, usize) -> Code;
+        fn cuLaunchKernel(
+            Function, u32, u32, u32, u32, u32, u32, u32, Stream, *const *const u64, usize
+        ) -> Code;
 
         fn cuStreamBeginCapture_v2(Stream, CaptureMode) -> Code;
         fn cuStreamBeginCapture_v2_ptsz(Stream, CaptureMode) -> Code;

@@ -41,7 +41,8 @@ wrappers! {
         = cuStreamGetCaptureInfo_v2(stream, &mut info.0, &mut info.1, &mut info.2, 0, 0);
     fn create_graph() -> graph: Graph = cuGraphCreate(&mut graph, 0);
     fn destroy_graph(graph: Graph) = cuGraphDestroy(graph);
-    fn instantiate(graph: Graph) -> executable: Executable = cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+    fn instantiate(graph: Graph) -> executable: Executable
+        = cuGraphInstantiateWithFlags(&mut executable, graph, 0);
     /// Each launch frees what the last one left allocated.
     fn instantiate_auto_free(graph: Graph) -> executable: Executable
         = cuGraphInstantiateWithFlags(&mut executable, graph, 1);

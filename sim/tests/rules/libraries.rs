@@ -14,7 +14,8 @@ fn call<const N: usize>(cuda: Cuda, name: &CStr, given: [u64; N]) -> u32 {
     ) -> u32;
     let [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r] =
         std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    // SAFETY: each such parameter takes one 8-byte slot, and a function ignores those after its own.
+    // SAFETY: each such parameter takes one 8-byte slot, and a function ignores those after its
+    // own.
     unsafe {
         let function = mem::transmute::<usize, Widest>(cuda.symbol(name).unwrap());
         function(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r)

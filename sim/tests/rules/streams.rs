@@ -1,5 +1,6 @@
 //! Streams, events, and when work finishes.
 
+use std::cell::Cell;
 use std::sync::mpsc;
 
 use super::races::use_block;
@@ -133,7 +134,7 @@ fn a_threads_stream_outlasts_its_thread_locals() {
             self.1.send(self.0.stream_id(OWN).unwrap()).unwrap();
         }
     }
-    thread_local!(static LOCAL: std::cell::Cell<Option<OnExit>> = const { std::cell::Cell::new(None) });
+    thread_local!(static LOCAL: Cell<Option<OnExit>> = const { Cell::new(None) });
 
     on_card(|_, cuda| {
         let (send, receive) = mpsc::channel();
