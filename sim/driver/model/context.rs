@@ -9,7 +9,7 @@ use crate::support::clock::Clock;
 use crate::support::table::Handle;
 use crate::{Result, require};
 
-/// What a context takes on its card when charges are on.
+/// An estimate of what a context takes on its card, for when charges are on.
 const CONTEXT_BYTES: u64 = 520 * MIB;
 
 #[derive(Default)]

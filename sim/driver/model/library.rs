@@ -6,7 +6,7 @@ use crate::Result;
 use crate::protocol::{Code, MIB};
 use crate::support::table::Handle;
 
-/// What a cuBLAS handle takes when it is made, and then at its first product, when charges are on.
+/// Estimates of what a cuBLAS handle takes when it is made, and then at its first product.
 pub const BLAS_BYTES: [u64; 2] = [64 * MIB, 8 * MIB];
 
 /// A library's handle.

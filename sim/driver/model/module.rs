@@ -11,7 +11,7 @@ use crate::support::ptx;
 use crate::support::table::Handle;
 use crate::{Result, require};
 
-/// What a module's code takes on the card from its first launch, when charges are on.
+/// An estimate of what a module's code takes on the card from its first launch.
 const MODULE_BYTES: u64 = 2 * MIB;
 
 pub struct Module {
