@@ -64,6 +64,38 @@ pub enum Error {
         /// The device.
         device: crate::Location,
     },
+    /// A handle was used after its [`Scope`](crate::Scope) had ended.
+    #[error("the value was dropped when its scope ended")]
+    ScopeEnded,
+    /// A buffer or a region was asked to hold more than it was made for.
+    #[error("a length of {len} is more than the {max_len} that it was made for")]
+    #[non_exhaustive]
+    TooLong {
+        /// The length asked for.
+        len: usize,
+        /// The most that it can have.
+        max_len: usize,
+    },
+    /// A list does not fit into a [`FixedArena`](crate::FixedArena).
+    #[error(
+        "the arena is out of memory: {requested} bytes were asked for, and {free} are free, at \
+         most {largest_free} in one piece"
+    )]
+    #[non_exhaustive]
+    ArenaFull {
+        /// The bytes of the whole list.
+        requested: usize,
+        /// The arena's free bytes.
+        free: usize,
+        /// The largest region that it could give.
+        largest_free: usize,
+    },
+    /// An arena cannot have this alignment.
+    #[error("an arena's alignment must be a power of two from 8 bytes to 2 MiB, not {0}")]
+    Alignment(usize),
+    /// The host could not allocate this many bytes.
+    #[error("the host cannot spare {}", crate::Bytes(*.0))]
+    HostMemory(u64),
     /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
     #[error("tallow does not manage the memory of {0}")]
     NotManaged(crate::Location),
@@ -79,6 +111,16 @@ pub enum Error {
     /// The driver refused a call.
     #[error("the CUDA driver failed: {0}")]
     Driver(#[from] Status),
+}
+
+impl From<cudarc::driver::DriverError> for Error {
+    fn from(error: cudarc::driver::DriverError) -> Self {
+        Self::Driver(
+            Status::check(error.0 as u32)
+                .err()
+                .unwrap_or(Status::UNKNOWN),
+        )
+    }
 }
 
 impl From<shim::Error> for Error {

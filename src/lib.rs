@@ -3,7 +3,9 @@
 #![allow(dead_code, reason = "some of the pool's seams have no user yet")]
 
 mod adapter;
+mod arena;
 mod backend;
+mod buffer;
 mod config;
 mod device;
 mod error;
@@ -20,9 +22,15 @@ mod size;
 mod sync;
 
 pub use adapter::{Adapter, ByOrdinal, Location, StreamAdapter};
+pub use arena::{FixedArena, Region};
 pub use backend::Status;
+pub use buffer::{Buffer, Element, PinnedBuffer};
 pub use config::{Captures, Config, ConfigError};
-pub use device::{Device, Mode, Pool, device, device_count};
+/// The version of cudarc that buffers and arenas work with.
+pub use cudarc;
+pub use device::{
+    Device, Mode, Pool, Scope, ScopeReport, Scoped, ScopedGuard, Survivor, device, device_count,
+};
 pub use error::Error;
 #[doc(hidden)]
 pub use hook::{entries, entries::entry_points, shim};

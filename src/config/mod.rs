@@ -4,6 +4,7 @@ mod reports;
 mod safety;
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::Size;
 use crate::pool::Policy;
@@ -36,6 +37,7 @@ pub struct Config {
     pub(crate) quarantine: Size,
     pub(crate) observe_only: bool,
     pub(crate) reports: Reports,
+    pub(crate) release_idle_after: Option<Duration>,
 }
 
 /// How tallow learns that a stream is being captured into a CUDA graph.
@@ -75,6 +77,7 @@ impl Default for Config {
             quarantine: Size::bytes(256 << 20),
             observe_only: false,
             reports: Reports::default(),
+            release_idle_after: None,
         }
     }
 }
@@ -110,6 +113,14 @@ impl Config {
     /// down instead of failing. A percentage is of the card. Default: none.
     pub fn overflow(mut self, overflow: impl Into<Size>) -> Self {
         self.overflow = overflow.into();
+        self
+    }
+
+    /// Has a thread of tallow's look once every `period`, and give back to the driver what no pool
+    /// has needed since it last looked. Without this, idle pages stay until they are asked for.
+    /// A period is at least 10 ms; in `TALLOW_CONF` it is written as in `30s` or `5min`.
+    pub fn release_idle_after(mut self, period: Duration) -> Self {
+        self.release_idle_after = Some(period.max(Duration::from_millis(10)));
         self
     }
 
@@ -185,6 +196,10 @@ const KEYS: &[(&str, Setter)] = &[
     ("limit", |config, text| Ok(config.limit(size(text)?))),
     ("headroom", |config, text| Ok(config.headroom(size(text)?))),
     ("overflow", |config, text| Ok(config.overflow(size(text)?))),
+    ("release_idle_after", |config, text| {
+        let period = humantime::parse_duration(text).map_err(|why| format!("{text:?}: {why}"));
+        Ok(config.release_idle_after(period?))
+    }),
     ("recycle_events", |config, text| {
         Ok(config.recycle_events(switch(text)?))
     }),

@@ -3,6 +3,7 @@
 mod choosing;
 mod pools;
 mod reports;
+mod scope;
 
 use std::fmt;
 use std::ops::Deref;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use pools::Pool;
 pub use reports::Mode;
+pub use scope::{Scope, ScopeReport, Scoped, ScopedGuard, Survivor};
 
 use crate::hook::runtime::{self, Gpu};
 use crate::hook::streams;

@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use crate::hook::choice::{Choice, Lease};
 use crate::hook::{route, runtime};
+use crate::install::installed;
 use crate::pool::{Account, Card, Patience};
 use crate::{Adapter, Device, Error, Location, Size, Stats};
 
@@ -177,6 +178,29 @@ impl<A: Adapter> Device<A> {
             Ok(card) => self.open_pool(Arc::clone(card.default_pool())),
             Err(_) => self.create_pool("default"),
         }
+    }
+
+    /// The pinned host memory behind this GPU's [`PinnedBuffer`](crate::PinnedBuffer)s. No other
+    /// figure or limit counts it, and it cannot serve tensors.
+    ///
+    /// # Errors
+    ///
+    /// If the device is not a GPU, or the driver fails.
+    pub fn pinned_pool(&self) -> Result<Pool, Error> {
+        let Location::Cuda(ordinal) = self.memory_location() else {
+            return Err(Error::NotManaged(self.memory_location()));
+        };
+        let card = &installed()?.pinned(ordinal as i32)?.card;
+        let account = || Arc::clone(card.default_pool());
+        Ok(Pool(Arc::new(Handle {
+            location: Location::Host,
+            account: account(),
+            lease: Some(Arc::new(Lease {
+                card,
+                account: account(),
+            })),
+            flush: Box::new(|| ()),
+        })))
     }
 
     /// The pool that this thread's new tensors come from, if one was chosen: that of the innermost

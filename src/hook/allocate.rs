@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use super::graph_pool::Branch;
 use super::runtime::Runtime;
-use super::{captures, debug, forward, observe, route, runtime, streams};
+use super::{captures, debug, forward, guests, observe, route, runtime, streams};
 use crate::backend::cuda::{LEGACY_STREAM, capture};
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
@@ -103,6 +103,10 @@ pub(super) unsafe fn free(address: u64, stream: usize) -> Outcome {
 unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
     let driver = runtime::driver()?;
     let Some((runtime, card)) = card_covering(address) else {
+        // SAFETY: the caller vouches for the stream.
+        if let Some(outcome) = unsafe { guests::free(address, Some(stream)) } {
+            return outcome;
+        }
         // SAFETY: the caller's own call.
         return forward::free(address, Some(stream), || unsafe {
             driver.cuMemFreeAsync(address, stream)
@@ -131,6 +135,10 @@ unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
 /// As for `cuMemFree`.
 pub(super) unsafe fn free_plainly(address: u64) -> Outcome {
     let driver = runtime::driver()?;
+    // SAFETY: no stream is named.
+    if let Some(outcome) = unsafe { guests::free(address, None) } {
+        return outcome;
+    }
     match card_covering(address) {
         // SAFETY: no stream is named.
         Some((runtime, card)) => unsafe {

@@ -87,6 +87,7 @@ pub(super) unsafe fn release(device: i32) -> Outcome {
     if *holds > 1 {
         call()?;
     } else {
+        empty_pinned_cache(device);
         // Libraries hold it behind tallow's back, so it may live on.
         let is_active = || driver.primary_context_is_active(device);
         let has_ended = || is_active().or_else(|_| is_active()) == Ok(false);
@@ -102,6 +103,7 @@ pub(super) unsafe fn release(device: i32) -> Outcome {
 pub(super) unsafe fn reset(device: i32) -> Outcome {
     let driver = runtime::driver()?;
     let primaries = PRIMARIES.lock();
+    empty_pinned_cache(device);
     let primary = primaries.get(&device).map_or(0, |&(primary, _)| primary);
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuDevicePrimaryCtxReset_v2(device) };
@@ -120,6 +122,15 @@ pub(super) unsafe fn destroy(handle: usize) -> Outcome {
         .cloned();
     // SAFETY: the caller's own call.
     end(known, || unsafe { driver.cuCtxDestroy_v2(handle) }, || true)
+}
+
+/// Its pages would keep the primary context alive, or die with it.
+fn empty_pinned_cache(device: i32) {
+    if let Some(pinned) = runtime::pinned_if_opened(device)
+        && let Err(status) = pinned.card.empty(None, 0)
+    {
+        log::debug!("GPU {device} keeps its pinned cache past its context: {status}");
+    }
 }
 
 /// If no retain was seen, so that `handle` is 0, the device's first context is taken for it.

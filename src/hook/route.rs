@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use super::choice::Lease;
-use super::runtime::Runtime;
+use super::runtime::{self, Runtime};
 use super::{driver_pools, streams};
-use crate::backend::cuda::{Driver, PER_THREAD_STREAM, capture};
-use crate::pool::{Card, Lane};
+use crate::backend::Outcome;
+use crate::backend::cuda::{Driver, LEGACY_STREAM, PER_THREAD_STREAM, capture};
+use crate::pool::{Card, Lane, Stretch};
 
 /// Routes that were made under another value are void.
 static GENERATION: AtomicU64 = AtomicU64::new(1);
@@ -198,6 +199,21 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
         known.routes.insert(0, route.clone());
     });
     route.open()
+}
+
+/// A block on `stream` that can grow in place, unless tallow maps no pages for that stream.
+pub(crate) fn stretch(stream: usize, bytes: usize, max_bytes: usize) -> Option<Outcome<Stretch>> {
+    let to = find(runtime::active()?, stream.max(LEGACY_STREAM))?;
+    let new = || {
+        Stretch::new(
+            to.card,
+            &to.lane,
+            bytes as u64,
+            max_bytes as u64,
+            to.label(),
+        )
+    };
+    to.card.abilities().addresses.is_some().then(new)
 }
 
 /// The pool that this thread has chosen for `device`.

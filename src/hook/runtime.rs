@@ -10,7 +10,8 @@ use once_cell::sync::OnceCell;
 
 use super::choice::Choices;
 use super::entries::entry_points;
-use super::{route, shim, simulator};
+use super::pinned::PinnedCard;
+use super::{route, shim, simulator, sweeper};
 use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture, peers};
 use crate::backend::{Backend, Outcome, Status};
 use crate::pool::{Card, Observer, Policy};
@@ -35,6 +36,7 @@ pub(crate) struct Runtime {
 pub(crate) struct Gpu {
     pub(crate) card: Card,
     pub(crate) choices: Choices,
+    pub(super) pinned: OnceCell<PinnedCard>,
 }
 
 /// Which calls an installation reaches.
@@ -102,6 +104,11 @@ pub(crate) fn is_forked() -> bool {
     FORKED.load(Relaxed)
 }
 
+/// Pinned buffers are cached also while tallow is disabled, since the driver has no such cache.
+pub(super) fn pinned_if_opened(device: i32) -> Option<&'static PinnedCard> {
+    RUNTIME.get()?.opened_gpu(device)?.pinned.get()
+}
+
 /// Each entry point starts here, or with [`active`], before it takes any lock.
 pub(super) fn driver() -> Outcome<&'static Driver> {
     if FORKED.load(Relaxed) {
@@ -154,9 +161,13 @@ impl Runtime {
                 simulator::watch(&card);
                 self.open_overflow(&card);
             }
+            if let Some(period) = self.config.release_idle_after {
+                sweeper::start(period);
+            }
             Ok(Gpu {
                 card,
                 choices: Choices::default(),
+                pinned: OnceCell::new(),
             })
         })
     }

@@ -25,6 +25,8 @@ pub(super) struct Cache {
     pub(super) ceilings: Levels,
     /// The highest levels since the peaks were reset.
     pub(super) highs: Levels,
+    /// The fewest cached bytes since [`Card::release_unneeded`](super::Card::release_unneeded).
+    pub(super) least_cached: u64,
     /// The first free that takes `totals.bytes_freed` to this also does the lane's chores.
     pub(super) chores_due: u64,
     /// The latest epoch of any free block.
@@ -55,6 +57,7 @@ impl Lane {
                 totals: Totals::default(),
                 ceilings: Levels::default(),
                 highs: Levels::default(),
+                least_cached: 0,
                 chores_due: 0,
                 latest_free: 0,
                 waiting: Vec::new(),
@@ -141,6 +144,7 @@ impl Cache {
             .requested_allocated
             .wrapping_add(block.requested);
         let levels = self.levels();
+        self.least_cached = self.least_cached.min(levels.cached);
         (levels.requested > self.ceilings.requested) | (levels.allocated > self.ceilings.allocated)
     }
 

@@ -28,7 +28,7 @@ pub(crate) enum Patience {
 
 /// Whether a page goes that is larger than what is left to release.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rounding {
+pub(super) enum Rounding {
     Up,
     Down,
 }
@@ -50,7 +50,7 @@ impl Card {
         self.release(None, keep, patience, Rounding::Down)
     }
 
-    fn release(
+    pub(super) fn release(
         &self,
         pool: Option<&Account>,
         keep: u64,
@@ -90,6 +90,11 @@ impl Card {
         if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
             host.empty(None, 0)?;
         }
+        self.forget_high_water(pool);
+        Ok(released)
+    }
+
+    pub(super) fn forget_high_water(&self, pool: Option<&Account>) {
         let lanes = self.lanes.read();
         let mut ledger = self.ledger.lock();
         ledger.balance(&lanes, None);
@@ -97,7 +102,6 @@ impl Card {
             Some(pool) => ledger.pool(pool).high_water = 0,
             None => ledger.books().for_each(|book| book.high_water = 0),
         }
-        Ok(released)
     }
 
     pub(crate) fn set_release_threshold(&self, pool: &Account, bytes: u64) {

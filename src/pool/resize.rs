@@ -20,7 +20,7 @@ impl Card {
     }
 
     /// On the pages that the lane has.
-    fn resize_within(
+    pub(super) fn resize_within(
         &self,
         lane: &Lane,
         mut cache: MutexGuard<'_, Cache>,

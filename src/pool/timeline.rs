@@ -187,12 +187,12 @@ impl Ticket {
         self.epoch <= self.timeline.finished()
     }
 
-    pub(super) fn poll(&self) -> bool {
+    pub(crate) fn poll(&self) -> bool {
         self.epoch <= self.timeline.poll(self.epoch)
     }
 
     /// Blocks until the work has ended. The caller must hold no lock.
-    pub(super) fn wait_on_host(&self) -> Outcome {
+    pub(crate) fn wait_on_host(&self) -> Outcome {
         if let Some(mark) = self.pending_mark()? {
             mark.fence.wait()?;
             self.timeline.finished.fetch_max(mark.epoch, SeqCst);

@@ -2,6 +2,7 @@
 
 mod actors;
 mod books;
+mod buffers;
 mod captures;
 mod cards;
 mod complaints;
@@ -10,7 +11,9 @@ mod defragmentation;
 mod endings;
 mod events;
 mod faults;
+mod fixed_arena;
 mod graph_pool;
+mod idle_release;
 mod limits;
 mod neighbours;
 mod overflow;
@@ -23,6 +26,7 @@ mod reports;
 mod reuse;
 #[cfg(debug_assertions)]
 mod safeguards;
+mod scopes;
 mod settings;
 mod sleep;
 #[cfg(feature = "spill")]

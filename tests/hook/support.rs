@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
+use tallow::cudarc::driver::CudaContext;
 use tallow::{Config, Device};
 use tallow_sim::cuda::{Cuda, Stream};
 pub use tallow_sim::{Code, GIB, MIB, Settings, Sim};
@@ -50,6 +53,11 @@ pub fn hooked(sim: Sim) -> Cuda {
 }
 
 impl Rig {
+    /// cudarc's hold on the first card. Its calls come to tallow through the shim.
+    pub fn context(&self) -> Arc<CudaContext> {
+        CudaContext::new(0).unwrap()
+    }
+
     /// A block on [`OWN`], with a kernel queued on it.
     #[track_caller]
     pub fn allocate(&self, bytes: u64) -> u64 {

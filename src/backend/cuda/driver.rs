@@ -92,6 +92,8 @@ driver_functions! {
     fn cuMemHostUnregister(host: *mut c_void);
     fn cuMemcpyHtoDAsync_v2(address: u64, host: *const c_void, bytes: usize, stream: usize);
     fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: usize);
+    fn cuMemHostAlloc(host: *mut *mut c_void, bytes: usize, flags: u32);
+    fn cuMemFreeHost(host: *mut c_void);
     fn cuMemcpyDtoHAsync_v2(host: *mut c_void, address: u64, bytes: usize, stream: usize);
 
     fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);

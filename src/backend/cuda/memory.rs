@@ -130,15 +130,15 @@ impl Backend for CudaBackend {
 }
 
 /// A hold on a device's primary context. tallow keeps none, so that the program can end it.
-struct Primary {
+pub(super) struct Primary {
     driver: &'static Driver,
     device: i32,
-    context: usize,
+    pub(super) context: usize,
     _hold: RwLockReadGuard<'static, ()>,
 }
 
 impl Primary {
-    fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
+    pub(super) fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
         let _hold = OWN_HOLDS.read();
         // SAFETY: the call writes only to its output.
         let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;

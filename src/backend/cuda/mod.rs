@@ -7,6 +7,7 @@ mod host_pages;
 mod memory;
 mod page_kind;
 pub(crate) mod peers;
+mod pinned;
 mod stream;
 mod transfer;
 
@@ -15,6 +16,7 @@ pub(crate) use driver::{Driver, output};
 pub(crate) use host_pages::HostPages;
 pub(crate) use memory::CudaBackend;
 pub(crate) use page_kind::Access;
+pub(crate) use pinned::PinnedBackend;
 pub(crate) use stream::CudaStream;
 pub(crate) use transfer::{Link, Piece, Pinned};
 

@@ -142,6 +142,12 @@ pub(crate) fn on_fork(handler: extern "C" fn()) {
     unsafe { libc::pthread_atfork(None, None, Some(handler)) };
 }
 
+/// Has `handler` run when the process exits normally.
+pub(crate) fn on_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function, and the C library runs it if its code is unloaded.
+    unsafe { libc::atexit(handler) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::{Names, Outcome, PRELOAD_MARK};

@@ -28,7 +28,7 @@ use once_cell::sync::OnceCell;
 
 pub use elf::Object;
 use loader::Library;
-pub(crate) use loader::on_fork;
+pub(crate) use loader::{on_exit, on_fork};
 
 /// The driver's own name, under which linked programs and the CUDA runtime ask for it.
 pub const DRIVER: &CStr = c"libcuda.so.1";

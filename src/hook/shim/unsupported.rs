@@ -43,3 +43,6 @@ impl Library {
 
 /// Has `handler` run in the child after each fork.
 pub(crate) fn on_fork(_handler: extern "C" fn()) {}
+
+/// Has `handler` run when the process exits normally.
+pub(crate) fn on_exit(_handler: extern "C" fn()) {}

@@ -1,0 +1,212 @@
+//! Buffers in pinned host memory.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+use std::{fmt, ptr};
+
+use cudarc::driver::{CudaStream, DriverError, HostSlice, SyncOnDrop};
+
+use super::{Element, bytes_of};
+use crate::Error;
+use crate::backend::cuda::PER_THREAD_STREAM;
+use crate::hook::pinned::PinnedCard;
+use crate::install::installed;
+use crate::sync::Mutex;
+
+/// Elements in pinned host memory, from the [pinned pool](crate::Device::pinned_pool) of a GPU.
+///
+/// It goes wherever cudarc takes a host slice. A copy on its own stream returns at once, and
+/// whatever next touches the elements from the host waits for that stream. A copy on any other
+/// stream returns when it is done. Dropping it returns its memory and its address for reuse.
+///
+/// ```no_run
+/// use tallow::{Buffer, PinnedBuffer, cudarc::driver::CudaContext};
+///
+/// tallow::install()?;
+/// let stream = CudaContext::new(0)?.default_stream();
+/// let logits = Buffer::<f32>::zeros(&stream, 32_000)?;
+/// let mut staged = PinnedBuffer::<f32>::zeros(&stream, 32_000)?;
+/// stream.memcpy_dtoh(&logits, &mut staged)?;
+/// println!("{}", staged.as_slice()?[0]);
+/// # Ok::<(), tallow::Error>(())
+/// ```
+pub struct PinnedBuffer<T> {
+    card: &'static PinnedCard,
+    address: u64,
+    len: usize,
+    stream: Arc<CudaStream>,
+    /// Copies that may be reading it. A shared borrow may be about to queue one, so only an
+    /// exclusive borrow can clear this.
+    readers: Mutex<Copies>,
+    /// Copies that may be writing to it.
+    writers: Mutex<Copies>,
+    elements: PhantomData<[T]>,
+}
+
+/// Who has queued copies on the buffer's stream. Its handle can mean another stream to each thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Copies {
+    None,
+    By(ThreadId),
+    ByMany,
+}
+
+impl Copies {
+    fn add_this_thread(&mut self) {
+        let own = Self::By(thread::current().id());
+        let is_alone = *self == Self::None || *self == own;
+        *self = if is_alone { own } else { Self::ByMany };
+    }
+
+    /// Whether later work of this thread on `stream` is ordered behind them.
+    fn are_on(self, stream: &CudaStream) -> bool {
+        stream.cu_stream().addr() != PER_THREAD_STREAM || self == Self::By(thread::current().id())
+    }
+
+    fn finish(&mut self, stream: &CudaStream) -> Result<(), DriverError> {
+        match *self {
+            Self::None => {}
+            copies if copies.are_on(stream) => stream.synchronize()?,
+            _ => stream.context().synchronize()?,
+        }
+        *self = Self::None;
+        Ok(())
+    }
+}
+
+impl<T: Element> PinnedBuffer<T> {
+    /// `len` zeros, for copies on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for it, the driver fails, or tallow cannot be installed.
+    pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self, Error> {
+        let bytes = bytes_of::<T>(len)?;
+        let card = installed()?.pinned(stream.context().ordinal() as i32)?;
+        let buffer = Self {
+            card,
+            // Even an empty slice needs an aligned address.
+            address: card.allocate(bytes.max(1) as u64)?,
+            len,
+            stream: Arc::clone(stream),
+            readers: Mutex::new(Copies::None),
+            writers: Mutex::new(Copies::None),
+            elements: PhantomData,
+        };
+        // SAFETY: the block is this buffer's, and has room for the elements.
+        unsafe { buffer.elements().cast::<T>().write_bytes(0, len) };
+        Ok(buffer)
+    }
+
+    /// The elements, once the copies into them have ended.
+    ///
+    /// # Errors
+    ///
+    /// If the wait fails.
+    pub fn as_slice(&self) -> Result<&[T], Error> {
+        self.writers.lock().finish(&self.stream)?;
+        // SAFETY: nothing is writing to them, and nothing can start to during this borrow.
+        Ok(unsafe { &*self.elements() })
+    }
+
+    /// The elements, once all copies have ended.
+    ///
+    /// # Errors
+    ///
+    /// If the wait fails.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
+        self.finish_copies()?;
+        // SAFETY: nothing is using them, and nothing can start to during this borrow.
+        Ok(unsafe { &mut *self.elements() })
+    }
+}
+
+impl<T> PinnedBuffer<T> {
+    /// Where it starts, for as long as it lives.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// How many elements it has.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    fn elements(&self) -> *mut [T] {
+        let start = ptr::with_exposed_provenance_mut(self.address as usize);
+        ptr::slice_from_raw_parts_mut(start, self.len)
+    }
+
+    fn finish_copies(&mut self) -> Result<(), DriverError> {
+        self.writers.lock().finish(&self.stream)?;
+        self.readers.lock().finish(&self.stream)
+    }
+
+    /// Makes sure that a copy on `stream` comes after `earlier`.
+    fn order_behind(&self, earlier: &mut Copies, stream: &CudaStream) {
+        if *stream != *self.stream || !earlier.are_on(stream) {
+            stream.context().record_err(earlier.finish(&self.stream));
+        }
+    }
+
+    /// Notes a copy that is about to be queued on `stream`, or has it waited for.
+    fn follow<'a>(&self, copies: &Mutex<Copies>, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        if *stream == *self.stream {
+            copies.lock().add_this_thread();
+            return SyncOnDrop::Sync(None);
+        }
+        SyncOnDrop::sync_stream(stream)
+    }
+}
+
+impl<T> HostSlice<T> for PinnedBuffer<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        self.order_behind(&mut self.writers.lock(), stream);
+        let guard = self.follow(&self.readers, stream);
+        // SAFETY: the caller uses the slice only in the order of `stream`.
+        (unsafe { &*self.elements() }, guard)
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        self.order_behind(&mut self.writers.lock(), stream);
+        self.order_behind(&mut self.readers.lock(), stream);
+        let guard = self.follow(&self.writers, stream);
+        // SAFETY: the caller uses the slice only in the order of `stream`.
+        (unsafe { &mut *self.elements() }, guard)
+    }
+}
+
+impl<T> Drop for PinnedBuffer<T> {
+    fn drop(&mut self) {
+        // cudarc reports an earlier, unrelated error in place of the first attempt.
+        match self.finish_copies().or_else(|_| self.finish_copies()) {
+            Ok(()) => self.card.free(self.address),
+            Err(error) => log::debug!("a pinned buffer may still be in use, and is kept: {error}"),
+        }
+    }
+}
+
+impl<T> fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (len, element) = (self.len, std::any::type_name::<T>());
+        write!(f, "PinnedBuffer([{element}; {len}] at {:#x})", self.address)
+    }
+}

@@ -1,0 +1,52 @@
+//! A GPU's cache of pinned host memory.
+
+use std::sync::Arc;
+
+use super::route;
+use super::runtime::Runtime;
+use crate::backend::cuda::PinnedBackend;
+use crate::backend::{Outcome, Status};
+use crate::heap::{MAX_BYTES, Request};
+use crate::pool::{Card, Failure, Lane, Policy, Timeline};
+use crate::{Size, machine};
+
+pub(crate) struct PinnedCard {
+    pub(crate) card: Card,
+    /// One for all streams: a block is freed only once its copies have ended.
+    lane: Arc<Lane>,
+}
+
+impl Runtime {
+    /// Opens the cache when it is first asked for.
+    pub(crate) fn pinned(&self, device: i32) -> Outcome<&PinnedCard> {
+        Ok(self.gpu(device)?.pinned.get_or_init(|| {
+            let capacity = machine::host_total().unwrap_or(MAX_BYTES);
+            let backend = PinnedBackend::new(self.driver, device, capacity);
+            let policy = Policy {
+                headroom: Some(Size::bytes(0)),
+                limit: None,
+                ..self.config.policy
+            };
+            let card = Card::new(device as usize, backend, policy);
+            let lane = card.lane(card.default_pool(), &Timeline::immediate());
+            PinnedCard { card, lane }
+        }))
+    }
+}
+
+impl PinnedCard {
+    pub(crate) fn allocate(&self, bytes: u64) -> Outcome<u64> {
+        let request = Request::new(bytes, route::label()).ok_or(Status::OUT_OF_MEMORY)?;
+        let block = self.card.allocate(&self.lane, request);
+        block.map_err(|failure| match failure {
+            Failure::OutOfMemory => Status::OUT_OF_MEMORY,
+            Failure::Unserved(status) => status,
+        })
+    }
+
+    pub(crate) fn free(&self, address: u64) {
+        let was_live = self.card.try_free(&self.lane, address);
+        debug_assert!(was_live, "no live block starts at {address:#x}");
+        self.card.after_wait();
+    }
+}
