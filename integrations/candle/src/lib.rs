@@ -15,9 +15,14 @@
 //! [`new_cuda`](tallow::Device::new_cuda) gives candle's usual error, and
 //! [`cuda_if_available`](tallow::Device::cuda_if_available) gives the CPU.
 
+#[cfg(feature = "cuda")]
+mod arena;
+
 use candle_core::{DType, DeviceLocation, Error, Result, Tensor};
 use tallow::{Adapter, Location, StreamAdapter};
 
+#[cfg(feature = "cuda")]
+pub use arena::TensorArena;
 pub use tallow;
 
 tallow::link!();

@@ -8,12 +8,17 @@
 #![cfg(feature = "cuda")]
 
 mod allocation;
+mod arena;
 mod device;
 mod driver_calls;
 mod fragmentation;
 mod limits;
 mod models;
 mod planning;
+mod pools;
+mod scopes;
+#[path = "../../examples/server/server.rs"]
+mod server;
 mod statistics;
 mod support;
 mod threads;

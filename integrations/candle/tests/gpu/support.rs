@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::process::{self, Command};
 use std::{env, thread};
 
-use candle_core::{DType, Tensor};
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::cudarc::driver::DevicePtr;
+use candle_core::{DType, Storage, Tensor};
 use tallow_candle::Device;
 use tallow_sim::cuda::Cuda;
 use tallow_sim::{Settings, Sim};
@@ -90,6 +92,18 @@ fn real_device(size: u64) -> anyhow::Result<Device> {
 /// A tensor of `bytes` zeros.
 pub fn zeros(bytes: u64, device: &Device) -> candle_core::Result<Tensor> {
     Tensor::zeros(bytes as usize, DType::U8, device)
+}
+
+/// Where the storage of a tensor of `u8` or `f32` starts.
+pub fn address(tensor: &Tensor) -> u64 {
+    let Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
+        panic!("the tensor is not on a GPU");
+    };
+    match &storage.slice {
+        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+        _ => panic!("the tensor is of {:?}", tensor.dtype()),
+    }
 }
 
 pub fn is_out_of_memory(error: &candle_core::Error) -> bool {
