@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use super::growth::{self, Budget, Filling};
+use super::growth::{self, Filling};
 use super::lane::Cache;
 use super::pages::PageTable;
 use super::placement::Window;
@@ -17,7 +17,7 @@ use super::survey::Survey;
 use super::transfer::Transfer;
 use super::{Card, Lane, Patience};
 use crate::backend::{Memory, Outcome, Status};
-use crate::heap::{Block, Request};
+use crate::heap::Request;
 use crate::sync::MutexGuard;
 
 /// Dropping it gives up the addresses that the block has not grown into, but not the block.
@@ -142,12 +142,7 @@ impl Stretch {
                 return card.resize_within(lane, cache, start, request);
             }
             // Exactly there, although a free block elsewhere may fit as well.
-            let block = Block {
-                address: start,
-                size,
-                requested: size,
-                label: self.label,
-            };
+            let block = request.at(start);
             cache.heap.withdraw(slice::from_ref(&(start..start + size)));
             cache.heap.add_live(request.arena(), &block);
             let stream = cache.timeline.id();
@@ -176,9 +171,8 @@ impl Card {
         range: Range<u64>,
     ) -> Outcome<Transfer> {
         let (granule, lacking) = (self.abilities().granule, range.end - range.start);
-        let room = self.room(&lane.pool, self.free_bytes(memory)?);
-        let reserved = self.book(Some(&lane.pool)).reserved;
-        let budget = Budget::new(self.slack, reserved + lacking, reserved, room, granule);
+        let request = Request::new(lacking, 0).ok_or(Status::OUT_OF_MEMORY)?;
+        let (budget, _) = self.budget(table, memory, lane, request, true)?;
         let donors = self.lanes_of(Some(&lane.pool));
         for donor in &donors {
             donor.settle();
