@@ -246,6 +246,11 @@ impl Sim {
         self.ask(Request::BlockedThreads, 0, 0)
     }
 
+    /// Whether the host has waited for every `cuLaunchKernel`, or for work ordered behind it.
+    pub fn launches_are_over(self) -> bool {
+        self.ask(Request::LaunchesAreOver, 0, 0) == 1
+    }
+
     /// What the memory calls so far would cost by published H100 figures, page by page.
     pub fn driver_time(self) -> Duration {
         Duration::from_nanos(self.ask(Request::DriverNanoseconds, 0, 0))

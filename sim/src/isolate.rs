@@ -37,11 +37,24 @@ pub fn isolated_with(
     prepare: impl FnOnce(&mut Command),
     body: impl FnOnce(Sim),
 ) {
+    take_turn(
+        |turn| run_simulated_child(&settings, turn, prepare),
+        || body(Sim::attach().expect("the child's libcuda.so.1 is the simulated one")),
+    );
+}
+
+/// As [`isolated`], but on the driver that the test itself would find, for suites that also run on
+/// a real card.
+pub fn isolated_on_card(body: impl FnOnce()) {
+    take_turn(|turn| run_child(turn, |_| {}).expect_success(""), body);
+}
+
+fn take_turn(in_parent: impl FnOnce(&str), in_child: impl FnOnce()) {
     let turn = CALLS.replace(CALLS.get() + 1).to_string();
     match env::var(TURN_VARIABLE) {
-        Err(_) => run_child(&settings, &turn, prepare),
+        Err(_) => in_parent(&turn),
         Ok(wanted) if wanted == turn => {
-            body(Sim::attach().expect("the child's libcuda.so.1 is the simulated one"));
+            in_child();
             println!("{FINISHED}");
             process::exit(0);
         }
@@ -49,10 +62,40 @@ pub fn isolated_with(
     }
 }
 
-fn run_child(settings: &Settings, turn: &str, prepare: impl FnOnce(&mut Command)) {
+fn run_simulated_child(settings: &Settings, turn: &str, prepare: impl FnOnce(&mut Command)) {
+    let simulation = Simulation::new(settings).expect("the simulation is set up");
+    let ending = run_child(turn, |command| {
+        prepare(command);
+        simulation.apply(command);
+    });
+    let report = simulation.report().expect("the journal is readable");
+    let violations = report.violations;
+    assert!(violations.is_empty(), "{violations:#?}\nwith {settings:?}");
+    ending.expect_success(&format!(", with {settings:?}"));
+}
+
+struct Ending {
+    /// `None` if the child timed out.
+    status: Option<ExitStatus>,
+    finished: bool,
+}
+
+impl Ending {
+    fn expect_success(self, circumstances: &str) {
+        let Some(status) = self.status else {
+            panic!("the child timed out{circumstances}");
+        };
+        assert!(
+            status.success(),
+            "the child failed ({status}){circumstances}"
+        );
+        assert!(self.finished, "the child did not reach the end of its test");
+    }
+}
+
+fn run_child(turn: &str, prepare: impl FnOnce(&mut Command)) -> Ending {
     let thread = thread::current();
     let test = thread.name().expect("a test's thread bears its name");
-    let simulation = Simulation::new(settings).expect("the simulation is set up");
     let log = tempfile::NamedTempFile::new().expect("a temporary file is made");
     let output = || log.as_file().try_clone().expect("the log is open");
 
@@ -64,26 +107,14 @@ fn run_child(settings: &Settings, turn: &str, prepare: impl FnOnce(&mut Command)
         .stdout(output())
         .stderr(output());
     prepare(&mut command);
-    let child = simulation.apply(&mut command).spawn();
-    let status = wait(child.expect("the test starts again"), timeout(&command));
+    let child = command.spawn().expect("the test starts again");
+    let status = wait(child, timeout(&command));
 
     let log = fs::read(log.path()).expect("the log is readable");
     let log = String::from_utf8_lossy(&log);
     println!("{log}");
-    let violations = simulation
-        .report()
-        .expect("the journal is readable")
-        .violations;
-    assert!(violations.is_empty(), "{violations:#?}\nwith {settings:?}");
-    let status = status.unwrap_or_else(|| panic!("the child timed out, with {settings:?}"));
-    assert!(
-        status.success(),
-        "the child failed ({status}), with {settings:?}"
-    );
-    assert!(
-        log.contains(FINISHED),
-        "the child did not reach the end of its test"
-    );
+    let finished = log.contains(FINISHED);
+    Ending { status, finished }
 }
 
 fn timeout(command: &Command) -> Duration {

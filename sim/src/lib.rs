@@ -34,7 +34,7 @@ mod simulation;
 pub use control::{Held, Sim};
 pub use error::Error;
 pub use files::{cache_directory, libraries, write_libraries};
-pub use isolate::{isolated, isolated_with};
+pub use isolate::{isolated, isolated_on_card, isolated_with};
 pub use protocol::{Code, GIB, MIB, Quirk, Rule, Settings, Work};
 pub use report::{Report, Violation};
 pub use simulation::Simulation;

@@ -124,6 +124,10 @@ fn control(call: &mut Call, request: Request, first: u64, second: u64) -> Option
         Request::Events => return Some(call.events.len() as u64),
         Request::IsMapped => return Some(call.region_at(first).is_some().into()),
         Request::BlockedThreads => return Some(call.blocked_threads()),
+        Request::LaunchesAreOver => {
+            let mut launches = call.launches.stamps().iter();
+            return Some(launches.all(|&last| call.timelines.is_known(last)).into());
+        }
         Request::DriverNanoseconds => {
             return Some((call.calls.modelled_microseconds * 1e3).round() as u64);
         }

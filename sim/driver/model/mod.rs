@@ -21,6 +21,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use crate::protocol::{Code, Quirk, Rule, Settings};
+use crate::support::clock::Clock;
 use crate::support::space::Space;
 use crate::support::table::{Handle, Table};
 use crate::support::timelines::Timelines;
@@ -37,6 +38,8 @@ pub struct Driver {
     pub calls: calls::Calls,
     pub journal: journal::Journal,
     pub timelines: Timelines,
+    /// The last launch of a module's kernel on each stream.
+    pub launches: Clock,
     pub cards: Vec<card::Card>,
     pub contexts: Table<context::Context>,
     /// Each thread's pushed contexts, below its current one.
@@ -89,6 +92,7 @@ impl Driver {
             regions: BTreeMap::new(),
             physical: Table::new(6),
             mappings: 0,
+            launches: Clock::default(),
             blocks: BTreeMap::new(),
             captures: BTreeMap::new(),
             graphs: Table::new(7),

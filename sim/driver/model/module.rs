@@ -100,7 +100,9 @@ impl Driver {
                 Some(self.charge_context(context, MODULE_BYTES)?);
         }
         self.journal.unknown_launches += u64::from(pointers.is_none());
-        self.submit_to(key, Job::kernel(pointers.unwrap_or_default()), false);
+        if let Some(stamp) = self.submit_to(key, Job::kernel(pointers.unwrap_or_default()), false) {
+            self.launches.add(stamp);
+        }
         Ok(())
     }
 }

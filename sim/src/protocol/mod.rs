@@ -28,6 +28,7 @@ pub enum Request {
     Events,
     IsMapped,
     BlockedThreads,
+    LaunchesAreOver,
     DriverNanoseconds,
     InjectedFailures,
     ClearFailures,

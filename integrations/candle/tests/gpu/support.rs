@@ -1,8 +1,6 @@
 //! Gives each test a process and a card of its own, and tensors whose contents can be checked.
 
-use std::cell::Cell;
-use std::process::{self, Command};
-use std::{env, thread};
+use std::process::Command;
 
 use candle_core::cuda::CudaStorageSlice;
 use candle_core::cuda::cudarc::driver::DevicePtr;
@@ -14,14 +12,6 @@ use tallow_sim::{Settings, Sim};
 pub use tallow_sim::{GIB, MIB};
 
 pub type Outcome = anyhow::Result<()>;
-
-/// Tells a child on a real card which of its test's calls to run.
-const TURN_VARIABLE: &str = "TALLOW_TEST_TURN";
-const FINISHED: &str = "the test finished on a real card";
-
-thread_local! {
-    static CALLS: Cell<u32> = const { Cell::new(0) };
-}
 
 /// Runs `test` in a new process, on a card with `size` bytes: a simulated one of that size, or the
 /// real one with the rest of its memory taken. A real card that is smaller is used whole.
@@ -56,27 +46,7 @@ pub fn has_real_card() -> bool {
 
 /// Runs `test` in a new process on the real card, with tallow not yet installed.
 pub fn in_real_child(test: impl FnOnce() -> Outcome) {
-    let turn = CALLS.replace(CALLS.get() + 1).to_string();
-    match env::var(TURN_VARIABLE) {
-        Ok(wanted) if wanted == turn => {
-            test().unwrap();
-            println!("{FINISHED}");
-            process::exit(0);
-        }
-        Ok(_) => {}
-        Err(_) => {
-            let child = Command::new(env::current_exe().unwrap())
-                .arg(thread::current().name().unwrap())
-                .args(["--exact", "--include-ignored", "--nocapture"])
-                .env(TURN_VARIABLE, turn)
-                .output()
-                .unwrap();
-            let log = [child.stdout, child.stderr].concat();
-            let log = String::from_utf8_lossy(&log);
-            println!("{log}");
-            assert!(child.status.success() && log.contains(FINISHED));
-        }
-    }
+    tallow_sim::isolated_on_card(|| test().unwrap());
 }
 
 /// Takes all but `size` bytes straight from the driver, as another process would.
