@@ -71,7 +71,10 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     };
     let block = match served {
         Ok(block) => block,
-        Err(Failure::OutOfMemory) => return Err(Status::OUT_OF_MEMORY),
+        Err(Failure::OutOfMemory) => {
+            forward::expect_repeat(bytes, &route.lane.pool);
+            return Err(Status::OUT_OF_MEMORY);
+        }
         Err(Failure::Unserved(status)) => {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {

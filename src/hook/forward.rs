@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,13 +13,24 @@ use super::{choice, observe, streams};
 use crate::backend::cuda::capture;
 use crate::backend::{Outcome, Status};
 use crate::heap::Block;
-use crate::pool::{Card, Patience};
+use crate::pool::{Account, Card, Patience};
 use crate::sync::Mutex;
 
 /// Each with its card, by address.
 static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, Block)>> = Mutex::new(BTreeMap::new());
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 static FREES: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// The size of the request that a pool with a limit has just refused.
+    static REFUSED: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Burn repeats a refused request as a plain allocation, which belongs to no pool and would get
+/// round the pool's limit. So that repeat is refused too.
+pub(super) fn expect_repeat(bytes: usize, pool: &Account) {
+    REFUSED.set((pool.limit() != u64::MAX).then_some(bytes));
+}
 
 /// The allocations and frees that reached the hook but no card.
 pub(super) fn counts() -> (u64, u64) {
@@ -47,6 +59,9 @@ pub(crate) fn blocks(card: &Card) -> Vec<Block> {
 /// As for `cuMemAlloc`.
 pub(super) unsafe fn allocate_plainly(address: *mut u64, bytes: usize) -> Outcome {
     let driver = runtime::driver()?;
+    if REFUSED.take() == Some(bytes) {
+        return Err(Status::OUT_OF_MEMORY);
+    }
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuMemAlloc_v2(address, bytes) };
     match runtime::active() {

@@ -12,7 +12,7 @@ use crate::sync::{Mutex, MutexGuard};
 /// Aligned so that two lanes never share a cache line.
 #[repr(align(128))]
 pub(crate) struct Lane {
-    pub(super) pool: Arc<Account>,
+    pub(crate) pool: Arc<Account>,
     cache: Mutex<Cache>,
 }
 
