@@ -1,0 +1,26 @@
+//! A drop-in [Burn](https://burn.dev) device whose tensors come from the [`tallow`] allocator.
+//!
+//! ```no_run
+//! use burn_tensor::Tensor;
+//!
+//! let device = tallow_burn::Device::new_cuda(0)?; // derefs to Burn's device
+//! let x = Tensor::<2>::zeros([100, 100], &device); // this and all that follows come from tallow
+//! println!("{}", device.stats());
+//! # Ok::<(), tallow_burn::Error>(())
+//! ```
+//!
+//! Make it before Burn first uses CUDA. It needs the `cuda` feature; `flex` adds a CPU to fall back
+//! on.
+
+mod adapter;
+#[cfg(feature = "cuda")]
+mod cube;
+mod device;
+mod error;
+mod mode;
+
+pub use adapter::Burn;
+pub use device::Device;
+pub use error::Error;
+pub use mode::Mode;
+pub use tallow;
