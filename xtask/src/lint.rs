@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
 
-use crate::project::{CANDLE, Framework, Project, core_packages, step};
+use crate::project::{BURN, CANDLE, Framework, Project, core_packages, step};
 
 /// Run rustfmt, clippy and rustdoc, with warnings denied
 #[derive(clap::Args)]
@@ -20,6 +20,8 @@ enum Part {
     Core,
     /// The candle integration, with and without CUDA
     Candle,
+    /// The Burn integration, with and without CUDA
+    Burn,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -36,6 +38,7 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
                 rustdoc(shell.cmd("cargo"), &core_packages())
             }
             Part::Candle => framework(&CANDLE, project),
+            Part::Burn => burn(project),
         })?;
     }
     Ok(())
@@ -45,6 +48,21 @@ fn framework(framework: &Framework, project: &Project) -> anyhow::Result<()> {
     clippy(project.simulated_cargo()?, &framework.without_cuda())?;
     clippy(project.simulated_cargo()?, &framework.with_cuda())?;
     rustdoc(project.simulated_cargo()?, &framework.with_cuda())
+}
+
+/// Checking Burn with CUDA takes almost as long as building it, and the tests need the build. So
+/// clippy takes the compiler's place in that build. The documented items are the same without CUDA.
+fn burn(project: &Project) -> anyhow::Result<()> {
+    let build = project.simulated_cargo()?.args(["build", "--all-targets"]);
+    build
+        .args(BURN.with_cuda())
+        .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
+        .env("CLIPPY_ARGS", "--deny=warnings")
+        .run()?;
+    let clippy = project.simulated_cargo()?.arg("clippy");
+    let clippy = clippy.args(BURN.without_cuda());
+    clippy.args(["--", "--deny=warnings"]).run()?;
+    rustdoc(project.simulated_cargo()?, &BURN.without_cuda())
 }
 
 fn clippy(cargo: Cmd, selection: &[String]) -> anyhow::Result<()> {

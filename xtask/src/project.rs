@@ -21,7 +21,12 @@ pub const CANDLE: Framework = Framework {
     cuda_features: "tallow-candle/cuda,candle-app/tallow",
 };
 
-const FRAMEWORKS: &[Framework] = &[CANDLE];
+pub const BURN: Framework = Framework {
+    packages: &["tallow-burn"],
+    cuda_features: "tallow-burn/cuda",
+};
+
+const FRAMEWORKS: &[Framework] = &[CANDLE, BURN];
 
 impl Framework {
     pub fn without_cuda(&self) -> Vec<String> {
@@ -67,17 +72,21 @@ impl Project {
         })
     }
 
-    /// Builds the `tallow` program if need be, and starts a `tallow sim` command line with it.
-    pub fn sim(&self) -> anyhow::Result<Cmd<'_>> {
-        let program = match self.program.get() {
+    /// The `tallow` program, which is built if need be.
+    pub fn program(&self) -> anyhow::Result<&Path> {
+        Ok(match self.program.get() {
             Some(program) => program,
             None => {
                 let build = cmd!(self.shell, "cargo build --package=tallow-cli");
                 let built = executable(build, "tallow")?;
                 self.program.get_or_init(|| built)
             }
-        };
-        Ok(cmd!(self.shell, "{program} sim"))
+        })
+    }
+
+    /// Starts a `tallow sim` command line.
+    pub fn sim(&self) -> anyhow::Result<Cmd<'_>> {
+        Ok(self.shell.cmd(self.program()?).arg("sim"))
     }
 
     /// Starts a cargo command line that builds and runs without a CUDA toolkit.

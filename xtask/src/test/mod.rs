@@ -1,11 +1,12 @@
 //! `cargo xtask test`.
 
 mod outside;
+mod outside_burn;
 
 use clap::ValueEnum;
 use xshell::cmd;
 
-use crate::project::{CANDLE, Framework, Project, core_packages, step};
+use crate::project::{BURN, CANDLE, Framework, Project, core_packages, step};
 
 /// Run the tests, on the simulated driver
 #[derive(clap::Args)]
@@ -20,8 +21,12 @@ enum Part {
     Core,
     /// The candle integration, with and without CUDA
     Candle,
+    /// The Burn integration
+    Burn,
     /// A crate outside the checkout, with tallow and its program both taken from a git URL
     Outside,
+    /// The same for Burn, with no build script, cargo configuration or lockfile
+    OutsideBurn,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -38,7 +43,9 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
                 let test = project.simulated_cargo()?.args(["test", "--lib"]);
                 Ok(test.args(CANDLE.without_cuda()).run()?)
             }
+            Part::Burn => framework(&BURN, project),
             Part::Outside => outside::run(project),
+            Part::OutsideBurn => outside_burn::run(project),
         })?;
     }
     Ok(())

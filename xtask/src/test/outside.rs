@@ -38,9 +38,12 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
     cmd!(shell, "cargo fetch --quiet --target=host-tuple").run()?;
     shell.remove_path(&repository)?;
 
+    // The preload library must have come inside the program.
+    let tallow = scratch.join("bin/tallow");
+    cmd!(shell, "{tallow} sim -- {tallow} run -- true").run()?;
+
     // A target directory that has candle in it already saves minutes.
     let builds = target.join("tallow-sim");
-    let tallow = scratch.join("bin/tallow");
     cmd!(
         shell,
         "{tallow} sim --gpu 24GiB --sizes-only --report report.json"
@@ -52,7 +55,7 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
 }
 
 /// Makes a repository of the files as they are now, committed or not.
-fn commit_working_tree(project: &Project, repository: &Path) -> anyhow::Result<()> {
+pub(super) fn commit_working_tree(project: &Project, repository: &Path) -> anyhow::Result<()> {
     let shell = &project.shell;
     let checkout = shell.current_dir();
     shell.remove_path(repository)?;
