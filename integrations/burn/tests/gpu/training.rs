@@ -1,8 +1,10 @@
-//! A transformer with autodiff, fusion and autotune.
+//! Training, with autodiff, fusion and autotune.
 
-use std::process::Command;
+use std::os::unix::process::parent_id;
+use std::process::{self, Command};
 use std::{env, fs};
 
+use burn::prelude::Tensor;
 use tallow_burn::{Device, Mode};
 use tallow_sim::Settings;
 
@@ -26,39 +28,43 @@ fn the_driver_sees_no_tensor_and_nothing_stays_behind() {
     });
 }
 
-/// Autotune picks kernels by the clock, and they differ in the order of their sums.
-const TOLERANCE: f32 = 1e-3;
+/// Fits curves of several sizes by gradient descent, and returns every step's loss. All is done
+/// element by element: autotune picks among products and sums by the clock, and they round apart.
+fn fit_curves(device: &burn::tensor::Device) -> Vec<f64> {
+    let mut losses = Vec::new();
+    for length in [3 << 20, 1 << 12, 5 << 20, 1 << 18] {
+        let values = (0..length).map(|index| (index % 1021) as f32 / 1021.0);
+        let input = Tensor::<1>::from_data(values.collect::<Vec<_>>().as_slice(), device);
+        let mut weights = Tensor::<1>::ones([length], device).require_grad();
+        for _ in 0..5 {
+            let error = (weights.clone() * input.clone()).tanh() - input.clone() * 0.5;
+            let loss = error.clone() * error;
+            let gradient = weights.grad(&loss.backward()).unwrap();
+            weights = Tensor::from_inner(weights.inner() - gradient).require_grad();
+            losses.push(loss.into_data().iter::<f64>().step_by(7).sum());
+        }
+    }
+    losses
+}
 
 #[test]
 #[ignore = "needs a real card, which runs kernels"]
 fn losses_are_equal_with_tallow_on_and_off() {
     assert!(has_real_card());
-    let path = |owner: u32, run| env::temp_dir().join(format!("tallow-losses-{owner}-{run}"));
-    let runs = [None, Some(Mode::Tensors), Some(Mode::Pages)];
-    for (run, mode) in runs.into_iter().enumerate() {
+    let path = |parent: u32| env::temp_dir().join(format!("tallow-burn-losses-{parent}"));
+    tallow_sim::isolated_on_card(|| {
+        let losses = fit_curves(&burn::tensor::Device::cuda(0).autodiff());
+        let falls = |curve: &[f64]| curve.is_sorted_by(|before, after| after < before);
+        assert!(losses.chunks(5).all(falls), "{losses:?}");
+        fs::write(path(parent_id()), format!("{losses:?}")).unwrap();
+    });
+    for mode in [Mode::Tensors, Mode::Pages] {
         tallow_sim::isolated_on_card(|| {
-            let device = match mode {
-                Some(mode) => Device::new_cuda_in_mode(0, mode).unwrap().into_inner(),
-                None => burn::tensor::Device::cuda(0),
-            };
-            let device = device.autodiff();
-            let losses = train(Sizes::SMALL, &device).take(8);
-            let bytes: Vec<_> = losses.flat_map(|(_, loss)| loss.to_le_bytes()).collect();
-            fs::write(path(std::os::unix::process::parent_id(), run), bytes).unwrap();
+            let device = Device::new_cuda_in_mode(0, mode).unwrap();
+            let losses = format!("{:?}", fit_curves(&(*device).clone().autodiff()));
+            println!("{mode:?}: {losses}\n{}", device.stats());
+            assert_eq!(losses, fs::read_to_string(path(parent_id())).unwrap());
         });
     }
-
-    let [off, on @ ..] = [0, 1, 2].map(|run| {
-        let path = path(std::process::id(), run);
-        let bytes = fs::read(&path).unwrap();
-        fs::remove_file(path).unwrap();
-        let losses = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);
-        losses.collect::<Vec<_>>()
-    });
-    println!("off: {off:?}\non: {on:?}");
-    assert!(off.last() < off.first(), "the model did not learn");
-    for losses in on {
-        let is_close = |(on, off): (&f32, &f32)| (on - off).abs() <= TOLERANCE * off;
-        assert!(losses.iter().zip(&off).all(is_close));
-    }
+    fs::remove_file(path(process::id())).unwrap();
 }
