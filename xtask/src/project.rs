@@ -91,7 +91,7 @@ impl Project {
 
     /// Starts a cargo command line that builds and runs without a CUDA toolkit.
     pub fn simulated_cargo(&self) -> anyhow::Result<Cmd<'_>> {
-        Ok(self.sim()?.args(["--", "cargo"]))
+        Ok(self.sim()?.args(["--no-owners", "--", "cargo"]))
     }
 }
 

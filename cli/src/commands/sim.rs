@@ -15,6 +15,7 @@ use tallow_sim::{Settings, Simulation, Work};
 use super::Status;
 use crate::output::Output;
 use crate::sim::burn;
+use crate::sim::owners::Recordings;
 use crate::sim::toolkit::{self, Toolkit};
 use crate::sim::verdict::{Allowance, Verdict};
 
@@ -45,6 +46,10 @@ pub struct Args {
     /// Forget what is copied to a card, so that real weights take no host memory
     #[arg(long)]
     sizes_only: bool,
+
+    /// Record no trace, and so name no owners; a long run is quicker and needs no disk
+    #[arg(long)]
+    no_owners: bool,
 
     /// When queued work finishes
     #[arg(long, value_enum, default_value = "late")]
@@ -109,11 +114,13 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let toolkit = Toolkit::install(&cache, simulation.libraries())?;
     let target = toolkit::target_directory(args.target_dir.as_deref())?;
     let links = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let recordings = (!args.no_owners).then(Recordings::new).transpose()?;
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     command.envs(toolkit.environment(&target)?);
     command.envs(burn::environment(links.path())?);
+    command.envs(recordings.iter().map(Recordings::variable));
     simulation.apply(&mut command);
     if output.is_json() {
         command.stdout(io::stderr());
@@ -122,7 +129,10 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let exit = wait_for(&mut command)?;
 
     let allowance = args.allowance.map_or(Allowance::USUAL, Allowance::Required);
-    let verdict = Verdict::new(&args.cards, allowance, exit, simulation.report()?);
+    let mut verdict = Verdict::new(&args.cards, allowance, exit, simulation.report()?);
+    if let Some(recordings) = &recordings {
+        verdict.name_owners(recordings);
+    }
     let object = verdict.to_json()?;
     if let Some(mut file) = report_file {
         writeln!(file, "{object:#}").context("cannot write the report")?;

@@ -2,5 +2,6 @@
 
 pub mod burn;
 pub mod nvcc;
+pub mod owners;
 pub mod toolkit;
 pub mod verdict;

@@ -10,8 +10,10 @@ use signal_hook::consts::SIGINT;
 use tallow::Bytes;
 use tallow_sim::Report;
 
+use super::owners::{Owner, Recordings};
 use crate::output::{BAD, GOOD};
 
+const OWNERS_SHOWN: usize = 5;
 const VIOLATIONS_SHOWN: usize = 5;
 
 /// Room on each card for what a real driver takes and the simulated one does not.
@@ -51,6 +53,8 @@ pub struct Verdict<'a> {
     allowance: Allowance,
     exit: ExitStatus,
     report: Report,
+    /// For each card. Empty where no trace tells.
+    owners: Vec<Vec<Owner>>,
 }
 
 impl<'a> Verdict<'a> {
@@ -72,6 +76,16 @@ impl<'a> Verdict<'a> {
             allowance,
             exit,
             report,
+            owners: cards.iter().map(|_| Vec::new()).collect(),
+        }
+    }
+
+    pub fn name_owners(&mut self, recordings: &Recordings) {
+        let cards = self.owners.iter_mut().zip(&self.report.peak_bytes);
+        for (card, (owners, &peak)) in cards.enumerate() {
+            if peak > 0 {
+                *owners = recordings.owners_at_peak(card);
+            }
         }
     }
 
@@ -107,6 +121,7 @@ impl<'a> Verdict<'a> {
         object["card_bytes"] = json!(self.cards);
         object["allowance_bytes"] = json!(self.allowance.bytes());
         object["smallest_card_bytes"] = json!(smallest);
+        object["owners_at_peak"] = json!(self.owners);
         Ok(object)
     }
 
@@ -142,6 +157,9 @@ impl<'a> Verdict<'a> {
             )?;
             if let Some(smallest) = self.smallest_card(peak) {
                 write!(f, "; the smallest card that would do: {}", Bytes(smallest))?;
+            }
+            for Owner { name, bytes, .. } in self.owners[card].iter().take(OWNERS_SHOWN) {
+                write!(f, "\n    {:>10}  {name:?}", Bytes(*bytes))?;
             }
         }
         write!(

@@ -20,7 +20,13 @@ use clap::Parser;
 #[cfg(not(feature = "tallow"))]
 use candle_core::Device;
 #[cfg(feature = "tallow")]
-use tallow_candle::Device;
+use tallow_candle::{Device, tallow::with_label as labelled};
+
+/// With tallow, reports name the tensors that `work` makes.
+#[cfg(not(feature = "tallow"))]
+fn labelled<T>(_label: &str, work: impl FnOnce() -> T) -> T {
+    work()
+}
 
 /// Continue a prompt with a Llama model
 #[derive(Parser)]
@@ -55,7 +61,7 @@ fn main() -> anyhow::Result<()> {
         "the model reads at most {} tokens",
         config.max_position_embeddings
     );
-    let model = Llama::load(weights, &config)?;
+    let model = labelled("weights", || Llama::load(weights, &config))?;
     let mut cache = Cache::new(true, DType::F16, &config, &device)?;
     let mut sampler = LogitsProcessor::new(0, None, None);
 

@@ -25,6 +25,10 @@ use ring::Ring;
 /// Writing a ring is slow, and a full server refuses request after request.
 const RING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Where `tallow sim` wants a trace, to name the owners. It is not a setting in `TALLOW_CONF`, which
+/// would override the program's own.
+const DRY_RUN_VARIABLE: &str = "TALLOW_SIM_TRACE";
+
 static RECORDER: OnceLock<Arc<Recorder>> = OnceLock::new();
 
 /// Brings the trace file up to date now: flushes a streamed trace, or writes out the ring.
@@ -44,14 +48,15 @@ pub fn write_trace() -> Result<(), Error> {
 }
 
 pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Error> {
-    let Some(pattern) = &reports.trace else {
+    let for_dry_run = || std::env::var_os(DRY_RUN_VARIABLE).map(Into::into);
+    let Some(pattern) = reports.trace.clone().or_else(for_dry_run) else {
         return Ok(None);
     };
     // The CPU and the GPUs share one.
     if let Some(recorder) = RECORDER.get() {
         return Ok(Some(recorder.clone()));
     }
-    let destination = Destination::new(pattern);
+    let destination = Destination::new(&pattern);
     let sink = match reports.trace_ring {
         // The last run's ring may be all that is left of a crash, so it stays until there is another.
         Some(events) => destination

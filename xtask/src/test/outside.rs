@@ -51,7 +51,14 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
     .args([Path::new("--target-dir"), &builds])
     .args(["--", "cargo", "run", "--offline", "--features=tallow"])
     .run()?;
-    check(&serde_json::from_str(&shell.read_file("report.json")?)?)
+    check(&serde_json::from_str(&shell.read_file("report.json")?)?)?;
+
+    let program = builds.join("debug/candle-app");
+    let verdict = cmd!(shell, "{tallow} sim --gpu 8GiB --json -- {program}");
+    let verdict = verdict.ignore_status().ignore_stderr().read()?;
+    let outcome = &serde_json::from_str::<Value>(&verdict)?["outcome"];
+    ensure!(outcome == "out_of_memory", "8 GiB is too small: {verdict}");
+    Ok(())
 }
 
 /// Makes a repository of the files as they are now, committed or not.
@@ -100,6 +107,11 @@ fn check(report: &Value) -> anyhow::Result<()> {
         report["violations"].as_array().is_some_and(Vec::is_empty)
             && report["unknown_launches"] == 0,
         "the run was not clean: {report}"
+    );
+    let largest = &report["owners_at_peak"][0][0];
+    ensure!(
+        largest["name"] == "weights" && largest["bytes"].as_u64() >= Some(WEIGHT_BYTES),
+        "the weights are not the largest owner: {report}"
     );
     Ok(())
 }
