@@ -14,18 +14,24 @@ use toolkit::Toolkit;
 const NAME: &str = "tallow-pack";
 const SIZE_LIMIT: u64 = 64 << 20;
 
-/// The programs in the pack, by the names of their targets.
-const PROGRAMS: [&str; 3] = ["gpu", "card", "tallow-conformance"];
+/// The programs in the pack: the name of each one's target, and how cargo selects it.
+const PROGRAMS: [(&str, &str); 4] = [
+    ("gpu", WITH_CANDLE),
+    ("card", WITH_CANDLE),
+    ("tallow-conformance", WITH_CANDLE),
+    // Selected with the others, its dev-dependencies would change the features of candle's.
+    ("hit_path", "--package=tallow --bench=hit_path"),
+];
 
-/// Selects them all at once, so that their dependencies are built once.
-const SELECTION: &str = "--package=tallow-candle --features=tallow-candle/cuda --test=gpu \
+/// Selects three programs at once, so that their dependencies are built once.
+const WITH_CANDLE: &str = "--package=tallow-candle --features=tallow-candle/cuda --test=gpu \
     --bench=card --package=tallow-sim --bin=tallow-conformance";
 
 /// Dependencies of candle that take minutes to optimise and do nothing in a run on a card.
 const NEVER_HOT: &str = "aho-corasick fancy-regex gemm gemm-c32 gemm-c64 gemm-common gemm-f16 \
     gemm-f32 gemm-f64 pulp regex regex-automata regex-syntax tokenizers zip";
 
-/// Pack the GPU suite, the conformance program and the benchmark for a machine with a card
+/// Pack the GPU suite, the conformance program and the benchmarks for a machine with a card
 ///
 /// The kernels are real, for compute capability 9.0. This machine needs pip, which fetches nvcc, and
 /// a C++ compiler; the other needs only the CUDA 13.0 libraries.
@@ -40,8 +46,8 @@ pub fn run(_: &Args, project: &Project) -> anyhow::Result<()> {
     let contents = directory.join(NAME);
     shell.remove_path(&contents)?;
     shell.create_dir(&contents)?;
-    for name in PROGRAMS {
-        let build = release_build(project).args(SELECTION.split(' '));
+    for (name, selection) in PROGRAMS {
+        let build = release_build(project).args(selection.split(' '));
         let build = build.envs(toolkit.environment()?);
         let program = executable(build.env("CARGO_TARGET_DIR", &directory), name)?;
         shell.copy_file(program, contents.join(name))?;
