@@ -68,6 +68,8 @@ fn main() -> anyhow::Result<()> {
 
     table::print_heading(&measure::card_name()?);
     for &model in models {
+        // The driver compiles each kernel once and caches it on disk, at the first run's expense.
+        run_apart(model, Allocator::Stock, 1)?;
         let mut runs = Vec::new();
         for _ in 0..args.rounds {
             for &allocator in Allocator::value_variants() {
