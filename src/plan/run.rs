@@ -204,11 +204,9 @@ impl PlannedLimit {
     fn impose(card: &'static Card, plan: &Plan) -> Result<Self, Error> {
         card.trim(None, 0, Patience::Full)?;
         let earlier = card.limit();
-        let granule = card.abilities().granule;
         let on_top = |bytes: u64| card.taken().saturating_add(bytes).min(earlier);
-        let peak = plan.peak.device.checked_next_multiple_of(granule);
         let cap = plan.budgets.device_cap.unwrap_or(u64::MAX);
-        card.set_soft_limit(on_top(peak.unwrap_or(u64::MAX)), on_top(cap));
+        card.set_soft_limit(on_top(plan.peak.device), on_top(cap));
         Ok(Self { card, earlier })
     }
 }

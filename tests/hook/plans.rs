@@ -86,6 +86,8 @@ fn stages_spill_and_prefetch_as_planned_within_the_planned_peak() {
 #[test]
 fn a_job_that_needs_more_than_planned_may_grow_to_the_cap() {
     with_plan(|rig, plan| {
+        // Not whole pages, which must not raise the limit above it.
+        plan.peak.device += 1000;
         let run = rig.device.start::<()>(plan).unwrap();
         assert_eq!(rig.device.limit(), Some(plan.peak.device));
         let blocks = rig.fill(4 * MIB);
