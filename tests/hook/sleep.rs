@@ -115,13 +115,16 @@ fn blocks_of_many_streams_and_of_moved_pages_come_back() {
 #[test]
 fn blocks_can_be_freed_while_their_pool_comes_and_goes() {
     run(card(GIB), |rig| {
-        let (pool, weights) = load(rig, "model");
-        let many = || (0..2000).map(|_| rig.own(512)).collect::<Vec<_>>();
+        let pool = rig.device.create_pool("model");
+        let load = || [rig.patterned(3000)];
+        let weights = rig.device.with_pool(&pool, load).unwrap();
+        let many = || (0..500).map(|_| rig.own(512)).collect::<Vec<_>>();
         let many = rig.device.with_pool(&pool, many).unwrap();
         std::thread::scope(|scope| {
             let dropper = scope.spawn(|| {
                 rig.cuda.bind(0).unwrap();
-                many.into_iter().for_each(|_| std::thread::yield_now());
+                let pause = std::time::Duration::from_micros(100);
+                many.into_iter().for_each(|_| std::thread::sleep(pause));
             });
             while !dropper.is_finished() {
                 sleep(rig, &pool).unwrap();

@@ -112,9 +112,17 @@ impl Card {
         if beds.contains_key(&pool.id()) {
             return Err(SleepError::AlreadyAsleep);
         }
-        self.empty(Some(pool), 0)?;
         let memory = self.backend.enter()?;
-        let (mut bed, sleepers) = self.detach(pool)?;
+        let frees = || self.book(Some(pool)).totals.frees;
+        let (mut bed, sleepers) = loop {
+            let frees_before = frees();
+            self.empty(Some(pool), 0)?;
+            match self.detach(pool) {
+                // A block that another thread has just freed is only waiting for a fence.
+                Err(SleepError::InUse) if frees() != frees_before => {}
+                outcome => break outcome?,
+            }
+        };
         let saved = save(&sleepers.iter().map(Sleeper::range).collect::<Vec<_>>());
         // Only now, because observers take work on a freed block for a fault.
         for Sleeper { block, stream, .. } in sleepers {
