@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use tallow_sim::cuda::{Event, Stream};
 use tallow_sim::{Code, MIB};
 
-use super::{Answer, OWN, Question, code, fact, says};
+use super::{Answer, OK, OWN, Question, code, fact, says};
 use crate::lab::Lab;
 
 /// Whether an event that `record` makes is held up by work that an exited thread left behind.
@@ -13,7 +13,9 @@ fn covers_exited_thread(lab: &Lab, record: fn(&Lab, Event) -> Result<(), Code>) 
     let event = lab.create_event()?;
     lab.elsewhere(|| lab.occupy(OWN))?;
     record(lab, event)?;
-    says([fact(lab.query_event(event) == Err(Code::NOT_READY))])
+    // An order that only the card gives makes the simulated driver stricter, not wrong.
+    let is_behind = lab.query_event(event) == Err(Code::NOT_READY);
+    Ok(if is_behind { OK } else { "unordered" }.into())
 }
 
 pub const QUESTIONS: &[Question] = &[

@@ -9,8 +9,8 @@ use crate::support::clock::Clock;
 use crate::support::table::Handle;
 use crate::{Result, require};
 
-/// An estimate of what a context takes on its card, for when charges are on.
-const CONTEXT_BYTES: u64 = 520 * MIB;
+/// What a context takes on an H100, in whole pages, for when charges are on.
+const CONTEXT_BYTES: u64 = 524 * MIB;
 
 #[derive(Default)]
 pub struct Context {

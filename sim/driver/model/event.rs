@@ -97,7 +97,8 @@ impl Driver {
         self.check_fault()?;
         if let Some(Position { capture, .. }) = self.events[event].captured {
             self.refuse_captures(Code::CAPTURED_EVENT, |c| c.id == capture)?;
-            return Err(Code::CAPTURED_EVENT);
+            // The capture is over, and has left the event with no meaning.
+            return Err(Code::INVALID_VALUE);
         }
         self.refuse_unsafe_call()?;
         Ok(&self.events[event].work)

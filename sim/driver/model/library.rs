@@ -6,8 +6,8 @@ use crate::Result;
 use crate::protocol::{Code, MIB};
 use crate::support::table::Handle;
 
-/// Estimates of what a cuBLAS handle takes when it is made, and then at its first product.
-pub const BLAS_BYTES: [u64; 2] = [64 * MIB, 8 * MIB];
+/// What a first cuBLAS handle takes on an H100 when it is made, and then at its first product.
+pub const BLAS_BYTES: [u64; 2] = [68 * MIB, 2 * MIB];
 
 /// A library's handle.
 pub struct Object {

@@ -139,6 +139,10 @@ impl Driver {
         self.refuse_unsafe_call()?;
         let origin = self.origin(address)?;
         valid(!matches!(origin, Origin::Pinned { .. }))?;
+        require(
+            !matches!(origin, Origin::Managed { .. }),
+            Code::NOT_SUPPORTED,
+        )?;
         let bytes = self.regions[&address].end - address;
         let timeline = self.streams[key].timeline;
         self.free(address, |driver, stamp| {
@@ -159,6 +163,7 @@ impl Driver {
 
     pub fn trim_pool(&mut self, pool: Handle, keep: u64) -> Result {
         self.pool(pool)?;
+        self.refuse_unsafe_call()?;
         self.release_above(pool, keep);
         Ok(())
     }

@@ -20,6 +20,10 @@ fn sizes_and_pointers_are_checked() {
         }
         assert!(sim.report().out_of_memory);
 
+        let managed = cuda.alloc_managed(1).unwrap();
+        assert_eq!(cuda.free_async(managed, OWN), Err(Code::NOT_SUPPORTED));
+        cuda.free(managed).unwrap();
+
         let address = cuda.alloc(GIB).unwrap();
         assert_eq!(cuda.free(address + 512), Err(Code::INVALID_VALUE));
         assert_eq!(

@@ -46,7 +46,8 @@ fn every_unsafe_call_is_refused() {
     on_card(|_, cuda| {
         let (idle, event) = (cuda.create_stream().unwrap(), cuda.create_event().unwrap());
         let ((address, page), plain) = (mapped_page(cuda), cuda.alloc(1).unwrap());
-        let calls: [&dyn Fn() -> Result<(), Code>; 14] = [
+        let calls: [&dyn Fn() -> Result<(), Code>; 15] = [
+            &|| cuda.trim_pool(cuda.default_pool(0)?, 0),
             &|| cuda.free(plain),
             &|| cuda.alloc_async(1, idle).map(drop),
             &|| cuda.free_async(plain, idle),
@@ -91,6 +92,7 @@ fn some_calls_are_refused_in_every_mode() {
                 .and_then(|()| cuda.query_event(event))
         };
         assert_eq!(relaxed(&query), [Err(Code::CAPTURED_EVENT), INVALIDATED]);
+        assert_eq!(cuda.query_event(event), Err(Code::INVALID_VALUE));
     });
 }
 
