@@ -42,6 +42,14 @@ impl Worker {
 }
 
 impl Rig {
+    /// Trims the default pool as a program must beside a capture, which a card otherwise refuses.
+    pub fn trim_pool_relaxed(&self, card: usize, keep: u64) {
+        let pool = self.cuda.default_pool(card).unwrap();
+        let mode = self.cuda.exchange_capture_mode(CaptureMode::Relaxed);
+        self.cuda.trim_pool(pool, keep).unwrap();
+        self.cuda.exchange_capture_mode(mode.unwrap()).unwrap();
+    }
+
     /// A thread with the same context current as this one.
     pub fn worker(&self) -> Worker {
         self.worker_in(self.cuda.current().unwrap())

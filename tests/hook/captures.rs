@@ -24,8 +24,7 @@ fn keep_tallow_busy(rig: &Rig) {
     }
     rig.cuda.destroy_stream(stream).unwrap();
     rig.cuda.memory_info().unwrap();
-    let pool = rig.cuda.default_pool(0).unwrap();
-    rig.cuda.trim_pool(pool, 500 * MIB).unwrap();
+    rig.trim_pool_relaxed(0, 500 * MIB);
     rig.device.empty_cache().unwrap();
 }
 

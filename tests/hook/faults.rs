@@ -195,7 +195,6 @@ fn foreign_blocks_go_back_to_the_driver_through_either_call() {
                 rig.sim.cuda().alloc_async(MIB, OWN).unwrap(),
                 rig.cuda.alloc_from_pool(MIB, pool, OWN).unwrap(),
                 rig.sim.cuda().alloc(MIB).unwrap(),
-                rig.cuda.alloc_managed(MIB).unwrap(),
             ]
         };
         let (first, second) = (foreign(), foreign());
@@ -203,6 +202,11 @@ fn foreign_blocks_go_back_to_the_driver_through_either_call() {
         first.into_iter().for_each(|block| rig.free(block));
         second.iter().for_each(|&b| rig.cuda.free(b).unwrap());
         assert!(!first.iter().chain(&second).any(|&b| rig.sim.is_mapped(b)));
+
+        let managed = rig.cuda.alloc_managed(MIB).unwrap();
+        assert_eq!(rig.cuda.free_async(managed, OWN), Err(Code::NOT_SUPPORTED));
+        rig.cuda.free(managed).unwrap();
+        assert!(!rig.sim.is_mapped(managed));
         assert_eq!(rig.device.stats().frees, 1);
     });
 }

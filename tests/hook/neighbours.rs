@@ -46,7 +46,7 @@ fn first_product(rig: &Rig) -> [u32; 2] {
 
 #[test]
 fn a_first_matrix_product_succeeds_on_a_card_that_was_full_of_idle_cache() {
-    let settings = card(8 * GIB + 520 * MIB).charges(true).contents(false);
+    let settings = card(8 * GIB + 524 * MIB).charges(true).contents(false);
     run(settings.clone(), |rig| {
         fill_with_idle_cache(rig);
         assert!(rig.device.stats().cached.current >= 7 * GIB);

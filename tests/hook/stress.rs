@@ -309,8 +309,7 @@ impl<'a> Actor<'a> {
         if self.dice.one_in(2) {
             tallow::device(card).unwrap().trim_to(keep).unwrap();
         } else {
-            let pool = self.rig.cuda.default_pool(card).unwrap();
-            self.rig.cuda.trim_pool(pool, keep).unwrap();
+            self.rig.trim_pool_relaxed(card, keep);
         }
     }
 
