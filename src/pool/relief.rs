@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::ledger::Book;
-use super::{Account, Card, Failure, Lane};
+use super::{Account, Card, Failure, Lane, Patience};
 use crate::Bytes;
 use crate::heap::Request;
 
@@ -32,12 +32,15 @@ impl Card {
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Option<T> {
         let relief = &self.relief;
-        for _ in 0..MAX_RESCUES {
+        for round in 0..MAX_RESCUES {
             if let Some(outcome) = attempt() {
                 return Some(outcome);
             } else if self.is_on_trial() {
                 relief.refusals.fetch_add(1, Relaxed);
                 return None;
+            } else if round == 0 && self.limit() < relief.stretched_limit.load(Relaxed) {
+                // Stretching is for good, and a prefetch may only have had pages in hand.
+                let _ = self.trim(None, 0, Patience::Full);
             } else if !self.stretch_limit() && !self.call_rescue(pool, bytes) {
                 return None;
             }
