@@ -28,6 +28,9 @@ pub const BURN: Framework = Framework {
 
 const FRAMEWORKS: &[Framework] = &[CANDLE, BURN];
 
+/// They download models and need a build of candle of their own, so they are run by hand.
+const ON_DEMAND: &[&str] = &["embed", "cpu-bench"];
+
 impl Framework {
     pub fn without_cuda(&self) -> Vec<String> {
         let packages = self.packages.iter();
@@ -45,7 +48,11 @@ impl Framework {
 pub fn core_packages() -> Vec<String> {
     let excluded = FRAMEWORKS.iter().flat_map(|framework| framework.packages);
     let mut selection = vec!["--workspace".to_owned(), "--all-features".to_owned()];
-    selection.extend(excluded.map(|name| format!("--exclude={name}")));
+    selection.extend(
+        excluded
+            .chain(ON_DEMAND)
+            .map(|name| format!("--exclude={name}")),
+    );
     selection
 }
 
