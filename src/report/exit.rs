@@ -5,9 +5,9 @@ use std::panic::catch_unwind;
 use std::sync::Once;
 
 use super::owners::{self, Table};
-use super::{host, recording, system};
+use super::{host, recording};
 use crate::config::Reports;
-use crate::hook::runtime;
+use crate::hook::{runtime, shim};
 use crate::{Bytes, Location};
 
 pub(super) fn arrange(reports: &Reports) {
@@ -20,10 +20,10 @@ pub(super) fn arrange(reports: &Reports) {
     static FLUSH: Once = Once::new();
     static LIST: Once = Once::new();
     if reports.trace.is_some() {
-        FLUSH.call_once(|| system::at_exit(flush_recording));
+        FLUSH.call_once(|| shim::on_exit(flush_recording));
     }
     if reports.live_at_exit {
-        LIST.call_once(|| system::at_exit(list_live_blocks));
+        LIST.call_once(|| shim::on_exit(list_live_blocks));
     }
 }
 

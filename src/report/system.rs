@@ -1,18 +1,6 @@
-//! The two things that reports need from the C library.
+//! What reports need from the C library.
 
 #![allow(unsafe_code)]
-
-use std::ffi::c_int;
-
-/// Has `handler` run when the process exits normally.
-pub(super) fn at_exit(handler: extern "C" fn()) {
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> c_int;
-    }
-    if atexit(handler) != 0 {
-        log::warn!("tallow cannot write its reports at exit");
-    }
-}
 
 /// The calling thread's innermost return addresses. They identify a stack without naming it.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -20,7 +8,7 @@ pub(super) fn return_addresses() -> Vec<usize> {
     const MAX_FRAMES: usize = 128;
     let mut frames = [std::ptr::null_mut(); MAX_FRAMES];
     // SAFETY: the buffer has room for that many pointers.
-    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), MAX_FRAMES as c_int) };
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), MAX_FRAMES as std::ffi::c_int) };
     frames[..count as usize]
         .iter()
         .map(|frame| frame.addr())
