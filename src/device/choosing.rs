@@ -17,42 +17,38 @@ impl<A: Adapter> Device<A> {
             gpu.choices.take_turn().ok_or(Error::ScopeInUse { device })
         });
         let mut chosen = Chosen {
-            device: self,
             ordinal: card.ordinal(),
             turn: turn.transpose()?,
             earlier: None,
         };
+        // What the framework has queued was asked for under the outgoing choice.
+        let flush = || shared.inspect(|_| A::flush(self));
+        flush();
         chosen.earlier = Some(chosen.swap(choice));
-        Ok(work())
+        let result = work();
+        flush();
+        Ok(result)
     }
 }
 
-/// Puts the earlier choice back, also after a panic.
-struct Chosen<'a, A: Adapter> {
-    device: &'a Device<A>,
+/// Puts the earlier choice back, also after a panic of the work or of a flush.
+struct Chosen {
     ordinal: usize,
     turn: Option<Turn<'static>>,
     earlier: Option<Choice>,
 }
 
-impl<A: Adapter> Chosen<'_, A> {
+impl Chosen {
     fn swap(&self, choice: Choice) -> Choice {
         match (&self.turn, choice) {
-            (Some(turn), choice) => {
-                // What the framework has queued was asked for under the outgoing choice. But the
-                // panic may have come from there, and a second one would abort the process.
-                if !std::thread::panicking() {
-                    A::flush(self.device);
-                }
-                turn.swap(choice)
-            }
+            (Some(turn), choice) => turn.swap(choice),
             (None, Choice::Pool(pool)) => Choice::Pool(route::swap_scope(self.ordinal, pool)),
             (None, Choice::Label(label)) => Choice::Label(route::swap_label(label)),
         }
     }
 }
 
-impl<A: Adapter> Drop for Chosen<'_, A> {
+impl Drop for Chosen {
     fn drop(&mut self) {
         if let Some(earlier) = self.earlier.take() {
             self.swap(earlier);

@@ -45,8 +45,7 @@ impl Drop for Handle {
         let is_last = |lease: &Arc<Lease>| {
             Arc::strong_count(lease) == 1 && !Arc::ptr_eq(&lease.account, lease.card.default_pool())
         };
-        let can_flush = !std::thread::panicking() && !runtime::is_forked();
-        if self.lease.as_ref().is_some_and(is_last) && can_flush {
+        if self.lease.as_ref().is_some_and(is_last) && !runtime::is_forked() {
             (self.flush)();
         }
     }
@@ -322,7 +321,12 @@ impl<A: Adapter> Device<A> {
             location: self.memory_location(),
             account,
             lease,
-            flush: Box::new(move || A::flush(&device)),
+            flush: Box::new(move || {
+                // The panic may have come from the framework, and a second one would abort.
+                if !std::thread::panicking() {
+                    A::flush(&device);
+                }
+            }),
         }))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 
+use crate::pool::Card;
 use crate::sync::Mutex;
 use crate::{
     Adapter, Buffer, ByOrdinal, Bytes, Device, Element, Error, Location, PinnedBuffer, Pool,
@@ -141,7 +142,14 @@ impl<A: Adapter> Scope<A> {
             slot.close();
         }
         let released = self.pool.empty_cache()?;
-        let blocks = self.pool.card().map(|card| card.live_blocks());
+        // Listing visits every block of the card, so it is worth asking first.
+        let has_blocks = |card: &&Card| card.stats(Some(self.pool.account())).allocated.current > 0;
+        let blocks = self
+            .pool
+            .card()
+            .ok()
+            .filter(has_blocks)
+            .map(Card::live_blocks);
         let mut survivors: Vec<_> = (blocks.unwrap_or_default().into_iter())
             .filter(|(pool, ..)| Arc::ptr_eq(pool, self.pool.account()))
             .map(|(.., block)| Survivor {

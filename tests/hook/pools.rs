@@ -288,7 +288,8 @@ mod device_wide {
         }
 
         fn flush(_: &Location) {
-            for (rig, bytes) in QUEUE.lock().unwrap().drain(..) {
+            let queued = std::mem::take(&mut *QUEUE.lock().unwrap());
+            for (rig, bytes) in queued {
                 on_another_thread(&rig, || rig.allocate(bytes));
             }
         }
@@ -318,6 +319,19 @@ mod device_wide {
             ask(16 * MIB);
             let pools = [&device.default_pool(), &outer, &inner];
             assert_eq!(pools.map(allocated), [17 * MIB, 10 * MIB, 4 * MIB]);
+        });
+    }
+
+    #[test]
+    fn a_scope_ends_although_its_last_flush_panics() {
+        run(card(GIB), |rig| {
+            let device = Device::<Queued>::new_cuda(0).unwrap();
+            let pool = device.create_pool("pool");
+            let ask_too_much = || QUEUE.lock().unwrap().push((rig.clone(), 2 * GIB));
+            let scoped = std::panic::AssertUnwindSafe(|| device.with_pool(&pool, ask_too_much));
+            assert!(std::panic::catch_unwind(scoped).is_err());
+            rig.allocate(MIB);
+            assert_eq!([&pool, &device.default_pool()].map(allocated), [0, MIB]);
         });
     }
 
