@@ -107,7 +107,7 @@ impl Card {
             cache.ticket(cache.latest_free)
         };
         let mut interval = u64::MAX;
-        if ticket.timeline.is_private() && self.lanes.read().len() > 1 {
+        if self.must_fence_itself(&ticket.timeline) {
             ticket.timeline.fence();
             interval = BYTES_PER_FENCE;
         }
@@ -122,8 +122,15 @@ impl Card {
 
     /// To be called before the host waits for `stream`, so that the wait finishes its free blocks.
     pub(crate) fn before_wait(&self, stream: &Timeline) {
-        if stream.is_private() && self.lanes.read().len() > 1 {
+        if self.must_fence_itself(stream) {
             stream.fence();
         }
+    }
+
+    /// Whether another stream may want its memory, and could not fence it as exactly. Its own lanes
+    /// in other pools need no fence.
+    fn must_fence_itself(&self, stream: &Timeline) -> bool {
+        let is_of_another = |lane: &Arc<Lane>| lane.lock().timeline.id() != stream.id();
+        stream.is_private() && self.lanes.read().iter().any(is_of_another)
     }
 }

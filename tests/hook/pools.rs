@@ -184,6 +184,22 @@ fn idle_pages_pass_between_the_pools_of_a_full_card() {
 }
 
 #[test]
+fn pools_on_one_stream_cost_no_fences() {
+    run(card(GIB), |rig| {
+        let pool = rig.device.create_pool("scratch");
+        let step = || {
+            rig.free(allocate_in(rig, &pool, 100 * MIB));
+            rig.free(rig.allocate(100 * MIB));
+            rig.cuda.synchronize(OWN).unwrap();
+        };
+        step();
+        let fences = rig.sim.calls("cuEventRecord");
+        (0..5).for_each(|_| step());
+        assert_eq!(rig.sim.calls("cuEventRecord"), fences);
+    });
+}
+
+#[test]
 fn a_bound_closure_keeps_the_pool_that_was_current() {
     run(card(GIB), |rig| {
         let [first, second] = ["first", "second"].map(|name| rig.device.create_pool(name));
