@@ -1,9 +1,10 @@
 //! Scopes and buffers beside candle's tensors.
 
+use candle_core::cuda::cudarc::driver::{LaunchConfig, PushKernelArg};
 use candle_core::{Storage, Tensor};
 use tallow_candle::Device;
 use tallow_candle::tallow::{Buffer, Error, PinnedBuffer, Size};
-use tallow_sim::Settings;
+use tallow_sim::{Settings, Work};
 
 use crate::support::{GIB, MIB, Marked, address, on_card, simulated, simulated_with, zeros};
 
@@ -57,6 +58,36 @@ fn a_buffer_grows_in_place_among_tensors() {
         assert_eq!(keys.address(), address);
         assert_eq!(stream.clone_dtoh(&keys.slice(..3))?, [4, 2, 0]);
         neighbours.iter().for_each(Marked::assert_unchanged);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_is_a_kernel_argument_that_orders_its_streams() {
+    const PTX: &str = ".visible .entry copy(.param .u64 from, .param .u64 to) { ret; }";
+
+    simulated(Settings::new().work(Work::UntilWaited), |_| {
+        let device = Device::new_cuda_with_stream(0)?;
+        let gpu = device.as_cuda_device()?;
+        let (own, kernel) = (
+            gpu.cuda_stream(),
+            gpu.get_or_load_custom_func("copy", "test", PTX)?,
+        );
+        let other = own.fork()?;
+        let (from, mut to) = (
+            Buffer::<u8>::zeros(&own, 512)?,
+            Buffer::<u8>::zeros(&own, 512)?,
+        );
+        let mut launch = other.launch_builder(&kernel);
+        launch.arg(&from).arg(&mut to);
+        #[allow(unsafe_code)]
+        // SAFETY: the kernel takes two pointers, and does nothing.
+        unsafe { launch.launch(LaunchConfig::for_num_elems(512)) }?;
+
+        let first = from.address();
+        drop((from, to));
+        // The race detector fails the run unless this is behind the kernel.
+        assert_eq!(address(&zeros(1024, &device)?), first);
         Ok(())
     });
 }
