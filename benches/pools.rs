@@ -74,8 +74,6 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     sim.cuda().bind(0)?;
     let hits = || time_hits(Stream::PER_THREAD);
 
-    // Before any pool exists, as in a program that has none.
-    let alone = median((0..ROUNDS).map(|_| hits()));
     let pools: Vec<_> = (0..POOLS).map(|_| device.create_pool("pool")).collect();
     let round = |index: usize| {
         device
@@ -93,9 +91,8 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     let enter = |_| device.with_pool(&pools[0], || ()).expect("its own pool");
     let scope = time(TURNS, || (0..TURNS).for_each(enter));
 
-    println!("a hit and its free, with no pools:       {alone:6.1} ns");
-    println!("outside with_pool, beside {POOLS} pools:       {outside:6.1} ns");
-    println!("inside with_pool:                        {inside:6.1} ns");
+    println!("a hit and its free, outside with_pool:   {outside:6.1} ns");
+    println!("a hit and its free, inside with_pool:    {inside:6.1} ns");
     println!("inside / outside:                        {ratio:6.3} (target {TARGET:.2})");
     println!("entering and leaving with_pool:          {scope:6.1} ns");
     Ok(ExitCode::from(u8::from(ratio > TARGET)))
