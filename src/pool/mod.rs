@@ -56,6 +56,7 @@ mod transfer;
 
 pub(crate) use account::Account;
 pub(crate) use card::{Card, Policy};
+pub(crate) use census::Census;
 pub(crate) use global::Frozen;
 pub(crate) use lane::Lane;
 pub use miss::Shortage;

@@ -11,19 +11,22 @@ use super::system;
 use crate::pool::{Account, Card, Event, Observer};
 use crate::sync::Mutex;
 
-/// Code between the program and the driver, by the start of its crate's name.
-const PLUMBING: [&str; 10] = [
+/// Code between the program and the driver, by the start of its function's name.
+const PLUMBING: [&str; 9] = [
     "std::",
     "core::",
     "alloc::",
+    "__rust",
     "tallow::",
-    "tallow_preload",
-    "tallow_sim",
     "cuMem",
     "cudarc::",
     "candle_core::",
     "cubecl",
 ];
+/// The same by its folder, since a function that was inlined is known only by its last name.
+const PLUMBING_FOLDERS: [&str; 4] = ["/rustc/", "/cudarc-", "/candle-core", "/cubecl"];
+/// Where a call enters tallow.
+const HOOK: &str = "tallow::hook::";
 /// The frame below `main` or a thread's function.
 const RUNTIME_START: &str = "__rust_begin_short_backtrace";
 
@@ -99,18 +102,29 @@ fn trim(mut frames: Vec<String>) -> Vec<String> {
         .iter()
         .position(|frame| frame.contains(RUNTIME_START));
     frames.truncate(end.unwrap_or(frames.len()));
-    let is_plumbing = |frame: &String| {
-        // A trait's method is written `<Type as Trait>::method`.
-        let mut paths = frame.trim_start_matches(['<', '&']).split(" as ").take(2);
-        let is_known = |path: &str| PLUMBING.iter().any(|start| path.starts_with(start));
-        let first = paths.next().unwrap_or_default();
-        is_known(first) || (!first.contains("::") && paths.any(is_known))
+    let hook = frames.iter().rposition(|frame| frame.starts_with(HOOK));
+    let callers = &frames[hook.map_or(0, |hook| hook + 1)..];
+    let (inner, outer) = callers.split_at(
+        callers
+            .iter()
+            .take_while(|frame| is_plumbing(frame))
+            .count(),
+    );
+    let own = outer.iter().filter(|frame| !is_plumbing(frame));
+    inner.last().into_iter().chain(own).cloned().collect()
+}
+
+fn is_plumbing(frame: &str) -> bool {
+    let is_known = |path: &str| PLUMBING.iter().any(|start| path.starts_with(start));
+    // A trait's method is written `<Type as Trait>::method`, and a built-in type has no crate.
+    let name = frame
+        .trim_start_matches(['<', '&'])
+        .trim_start_matches("mut ");
+    let owner = match name.split_once(" as ") {
+        Some((kind, of_trait)) if !kind.contains("::") => of_trait,
+        _ => name,
     };
-    let own = frames.iter().position(|frame| !is_plumbing(frame));
-    let mut kept = frames.split_off(own.unwrap_or(0).saturating_sub(1));
-    let outer = kept.split_off(kept.len().min(1));
-    kept.extend(outer.into_iter().filter(|frame| !is_plumbing(frame)));
-    kept
+    is_known(owner) || PLUMBING_FOLDERS.iter().any(|folder| frame.contains(folder))
 }
 
 #[cfg(test)]
@@ -121,15 +135,18 @@ mod tests {
     fn plumbing_is_trimmed_but_for_the_call_that_the_program_made() {
         let text = "   0: <tallow::Tracer as tallow::Observer>::observe
              at /t/src/report.rs:5:9
-   1: cuMemAllocAsync
-   2: <f32 as candle_core::Map1>::map
-   3: candle_core::Tensor::matmul
-   4: <app::Layer as candle_core::Module>::forward
+   1: __rust_try
+   2: tallow::hook::entries::cuMemAllocAsync
+   3: malloc_async
+             at /home/me/.cargo/registry/cudarc-0.19.10/src/result.rs:7:1
+   4: <f32 as candle_core::Map1>::map
+   5: candle_core::Tensor::matmul
+   6: <app::Layer as candle_core::Module>::forward
              at ./src/layer.rs:40:17
-   5: tallow::with_label
-   6: app::main
-   7: std::sys::backtrace::__rust_begin_short_backtrace
-   8: main
+   7: tallow::with_label
+   8: app::main
+   9: std::sys::backtrace::__rust_begin_short_backtrace
+  10: main
 ";
         let expected = [
             "candle_core::Tensor::matmul",

@@ -64,7 +64,8 @@ pub enum Cause {
     PoolLimit,
     /// The card had room, but the process's limit did not.
     Limit,
-    /// There were enough free bytes, but stranded between live blocks or waiting for a stream.
+    /// There were enough free bytes, but over a tenth of the reserved ones were stranded between
+    /// live blocks or waiting for a stream.
     Fragmentation,
     /// It would have fitted but for memory that is held elsewhere.
     OtherProcesses,
@@ -104,32 +105,31 @@ impl OutOfMemory {
             owners,
             cause: Cause::LiveBlocks,
         };
-        let in_pool = card.census(Some(pool));
-        report.cause = report.diagnose(in_pool.requested + in_pool.rounding);
+        report.cause = report.diagnose(card.census(Some(pool)).into());
         report
     }
 
-    /// Finds the first obstacle that would stand even if every cached byte could be used.
-    fn diagnose(&self, allocated_in_pool: u64) -> Cause {
-        let allocated = self.breakdown.live + self.breakdown.rounding + self.direct;
+    /// Finds the first obstacle that would stand even without fragmentation.
+    fn diagnose(&self, pool: Breakdown) -> Cause {
+        let needed = needed_for_live_blocks(self.breakdown) + self.direct;
         let exceeds = |held: u64, bound: u64| held.saturating_add(self.requested) > bound;
         if exceeds(0, self.total) {
             Cause::TooLarge
-        } else if exceeds(allocated + self.elsewhere, self.total) {
+        } else if exceeds(needed + self.elsewhere, self.total) {
             let is_shared = self.elsewhere > USUAL_OVERHEAD.min(self.total / 4);
-            if is_shared && !exceeds(allocated, self.total) {
+            if is_shared && !exceeds(needed, self.total) {
                 Cause::OtherProcesses
             } else {
                 Cause::LiveBlocks
             }
         } else if self
             .pool_limit
-            .is_some_and(|limit| exceeds(allocated_in_pool, limit))
+            .is_some_and(|limit| exceeds(needed_for_live_blocks(pool), limit))
         {
             Cause::PoolLimit
-        } else if self.limit.is_some_and(|limit| exceeds(allocated, limit)) {
+        } else if self.limit.is_some_and(|limit| exceeds(needed, limit)) {
             Cause::Limit
-        } else if self.breakdown.stranded + self.breakdown.waiting > 0 {
+        } else if is_fragmented(self.breakdown) || is_fragmented(pool) {
             Cause::Fragmentation
         } else {
             Cause::LiveBlocks
@@ -159,6 +159,21 @@ impl OutOfMemory {
             },
         }
     }
+}
+
+/// Some bytes are stranded in every program, and nothing can be done about those.
+fn is_fragmented(parts: Breakdown) -> bool {
+    parts.stranded + parts.waiting > parts.reserved / 10
+}
+
+/// What the live blocks would take up in a well-behaved program.
+fn needed_for_live_blocks(parts: Breakdown) -> u64 {
+    parts.reserved
+        - if is_fragmented(parts) {
+            parts.cached()
+        } else {
+            parts.idle
+        }
 }
 
 impl fmt::Display for OutOfMemory {

@@ -12,6 +12,8 @@ use crate::pool::Card;
 
 const DEFAULT_POOL: &str = "default";
 const SHOWN_OWNERS: usize = 10;
+/// Only the largest owners are shown with their call stacks.
+const DETAILED_OWNERS: usize = 3;
 const SHOWN_SITES: usize = 2;
 const SHOWN_FRAMES: usize = 4;
 
@@ -159,9 +161,14 @@ pub(super) struct Table<'a>(pub(super) &'a [Owner]);
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (shown, rest) = self.0.split_at(self.0.len().min(SHOWN_OWNERS));
-        for owner in shown {
+        for (rank, owner) in shown.iter().enumerate() {
             write!(f, "\n  {:>11}  {owner}", Bytes(owner.bytes))?;
-            for site in owner.sites.iter().take(SHOWN_SITES) {
+            let sites = if rank < DETAILED_OWNERS {
+                SHOWN_SITES
+            } else {
+                0
+            };
+            for site in owner.sites.iter().take(sites) {
                 let mut lead = Bytes(site.bytes).to_string() + " from";
                 for frame in site.frames.iter().take(SHOWN_FRAMES) {
                     write!(f, "\n{lead:>31} {frame}")?;

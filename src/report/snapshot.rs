@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::owners::{self, Owner, Table};
-use crate::pool::Card;
+use crate::pool::{Card, Census};
 use crate::{Bytes, Stats};
 
 /// Every reserved byte, by what it is doing. The other five add up to `reserved` exactly.
@@ -58,9 +58,8 @@ pub struct Diff {
     pub shrunk: Vec<Owner>,
 }
 
-impl Breakdown {
-    pub(super) fn of(card: &Card) -> Self {
-        let census = card.census(None);
+impl From<Census> for Breakdown {
+    fn from(census: Census) -> Self {
         Self {
             reserved: census.reserved,
             live: census.requested,
@@ -69,6 +68,12 @@ impl Breakdown {
             waiting: census.waiting,
             idle: census.idle,
         }
+    }
+}
+
+impl Breakdown {
+    pub(super) fn of(card: &Card) -> Self {
+        card.census(None).into()
     }
 
     /// Reserved, and in no live block.

@@ -66,6 +66,18 @@ fn stranded_bytes_are_blamed_when_no_page_is_idle() {
 }
 
 #[test]
+fn a_few_stranded_bytes_are_not_blamed() {
+    run(card(64 * MIB), |rig| {
+        rig.thin_out(&rig.fill(MIB)[..8]);
+        let report = refused(rig, 3 * MIB);
+        assert_eq!(
+            (report.cause, report.breakdown.stranded),
+            (Cause::LiveBlocks, 4 * MIB)
+        );
+    });
+}
+
+#[test]
 fn another_process_is_blamed_for_what_it_holds() {
     run(card(GIB), |rig| {
         rig.sim.set_foreign_bytes(0, 700 * MIB);
