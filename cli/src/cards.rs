@@ -3,9 +3,11 @@
 use tallow::{Device, Error};
 
 use crate::commands::Status;
+use crate::driver;
 use crate::output::Output;
 
 pub fn all() -> Result<Vec<Device>, Error> {
+    driver::ignore_settings(&driver::REPORT_SETTINGS);
     (0..tallow::device_count()?).map(tallow::device).collect()
 }
 

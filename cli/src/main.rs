@@ -2,6 +2,7 @@
 
 mod cards;
 mod commands;
+mod driver;
 mod files;
 mod output;
 mod page;

@@ -2,6 +2,7 @@
 //! function. An `Err` from `run` means bad input; every other outcome is a [`Status`].
 
 mod completions;
+mod doctor;
 mod export;
 mod info;
 mod plan;
@@ -31,6 +32,7 @@ pub enum Command {
     ReplayWorker(worker::Args),
     Report(report::Args),
     Export(export::Args),
+    Doctor(doctor::Args),
     Completions(completions::Args),
 }
 
@@ -47,6 +49,7 @@ impl Command {
             Self::ReplayWorker(args) => worker::run(args, output),
             Self::Report(args) => report::run(args, output),
             Self::Export(args) => export::run(args, output),
+            Self::Doctor(args) => doctor::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }
     }

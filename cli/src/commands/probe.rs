@@ -5,6 +5,7 @@ use tallow::Bytes;
 
 use super::Status;
 use crate::cards;
+use crate::driver;
 use crate::output::Output;
 
 const EXAMPLES: &str = "\
@@ -24,6 +25,7 @@ pub struct Args {
 }
 
 pub fn run(Args { device }: Args, output: &Output) -> anyhow::Result<Status> {
+    driver::ignore_settings(&driver::REPORT_SETTINGS);
     let largest = match tallow::device(device).and_then(|device| device.largest_block()) {
         Ok(bytes) => bytes,
         Err(error) => return cards::fail(error, output),

@@ -7,8 +7,9 @@ use serde::Serialize;
 use tallow::Bytes;
 
 use super::Status;
+use crate::driver;
 use crate::output::{BAD, Output};
-use crate::replay::{self, Job, Outcome, Program, ROOMY, Refusal};
+use crate::replay::{Job, Outcome, Program, ROOMY, Refusal};
 use crate::trace::Action;
 use crate::trace_file::TraceFile;
 
@@ -62,7 +63,7 @@ struct Summary {
 
 pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     // A bad setting is found before a long trace is read.
-    replay::settings()?;
+    driver::settings()?;
     let capacity = args.capacity.unwrap_or(ROOMY);
     ensure!(capacity > 0, "--capacity must be more than 0");
 

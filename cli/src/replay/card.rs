@@ -1,8 +1,5 @@
 //! The simulated card of a worker, with tallow in front of it.
 
-// The hook's entry points are C functions.
-#![allow(unsafe_code)]
-
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,6 +7,7 @@ use tallow_sim::cuda::Cuda;
 use tallow_sim::{Settings, Sim, Work};
 
 use super::Job;
+use crate::driver;
 
 #[derive(Clone, Copy)]
 pub struct Card {
@@ -21,6 +19,8 @@ pub struct Card {
 impl Card {
     /// Loads the driver and installs tallow, which can be done once in a process.
     pub fn open(job: &Job) -> Result<Self> {
+        driver::ignore_settings(&driver::REPORT_SETTINGS);
+        driver::ignore_settings(&["observe_only"]);
         let settings = Settings::new()
             .cards([job.capacity])
             .contents(false)
@@ -36,20 +36,14 @@ impl Card {
             .iter()
             .fold(config, tallow::Config::trace)
             .install()?;
-        let entry_point = |name: &std::ffi::CStr| {
-            let entry = tallow::entry_points()
-                .iter()
-                .find(|(known, _)| *known == name);
-            entry.map(|&(_, address)| address)
-        };
-        // SAFETY: each entry point has the signature of the driver's function of that name.
-        let cuda = unsafe { sim.cuda().through(entry_point) };
+        let cuda = driver::hooked(sim.cuda());
         cuda.bind(0)?;
         Ok(Self { sim, cuda })
     }
 }
 
 /// The processor time that this thread has used, which other programs do not disturb.
+#[allow(unsafe_code)]
 pub fn thread_time() -> Duration {
     let mut time = libc::timespec {
         tv_sec: 0,

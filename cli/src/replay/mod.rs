@@ -27,36 +27,6 @@ pub const ROOMY: u64 = 1 << 40;
 /// The driver deals in pages of this size, so capacities in between make no difference.
 const CAPACITY_STEP: u64 = 2 << 20;
 
-const SETTINGS: &str = "TALLOW_CONF";
-
-/// Settings that are for the user's own program. In a replay, `trace` could overwrite the very
-/// file that is being replayed.
-const NOT_REPLAYED: [&str; 5] = [
-    "trace",
-    "trace_ring",
-    "backtraces",
-    "live_at_exit",
-    "observe_only",
-];
-
-/// The user's settings, as far as they bear on a replay.
-pub fn settings() -> Result<String> {
-    let text = std::env::var_os(SETTINGS).unwrap_or_default();
-    let text = text
-        .to_str()
-        .with_context(|| format!("{SETTINGS} is not UTF-8"))?;
-    let _checked: tallow::Config = text.parse()?;
-    let is_replayed = |setting: &&str| {
-        let key = setting.split(':').next().unwrap_or_default();
-        !NOT_REPLAYED.contains(&key.trim())
-    };
-    Ok(text
-        .split(',')
-        .filter(is_replayed)
-        .collect::<Vec<_>>()
-        .join(","))
-}
-
 /// One replay.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Job {
@@ -101,7 +71,6 @@ impl Job {
     pub fn run(&self, program: &Program) -> Result<Outcome> {
         let mut worker = Command::new(std::env::current_exe()?)
             .args([worker::COMMAND, "--json", &serde_json::to_string(self)?])
-            .env(SETTINGS, settings()?)
             // Running out is an answer here, and needs no report of its own.
             .env(
                 "RUST_LOG",
@@ -172,6 +141,7 @@ impl Job {
 
 /// Gives a trace the addresses and pages that tallow would have used for it.
 pub fn lay_out(trace: &mut Trace, output: &Output) -> Result<()> {
+    crate::driver::settings()?;
     let folder = tempfile::tempdir()?;
     let recording = folder.path().join("layout.csv");
     let job = Job {
