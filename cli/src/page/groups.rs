@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use crate::trace::{Block, OwnerId, Trace};
+use crate::trace::{Action, Block, OwnerId, Trace};
 
-/// The largest groups at the peak get a colour each, and all others share the last.
+/// The largest groups get a colour each, those at the peak first. All others share the last.
 pub const COLOURS: usize = 8;
 const LISTED_GROUPS: usize = 10;
 const UNLABELLED: &str = "unlabelled";
@@ -73,10 +73,45 @@ impl<'a> Groups<'a> {
             group_of_owner,
             colour_of_group,
         };
-        for (colour, tally) in (0..COLOURS).zip(groups.tally(live_at_peak)) {
-            groups.colour_of_group[tally.group] = colour;
+        let at_peak = groups
+            .tally(live_at_peak)
+            .into_iter()
+            .map(|tally| tally.group);
+        let ranked: IndexSet<_> = at_peak.chain(groups.by_own_peak()).collect();
+        for (colour, group) in (0..COLOURS).zip(ranked) {
+            groups.colour_of_group[group] = colour;
         }
         groups
+    }
+
+    /// The groups that ever hold anything, by the most that each does.
+    fn by_own_peak(&self) -> Vec<usize> {
+        let (mut levels, mut peaks) = (vec![0; self.names.len()], vec![0; self.names.len()]);
+        for event in &self.trace.events {
+            if let Action::Allocate(id) | Action::Free { block: id, .. } = event.action {
+                let block = self.trace.block(id);
+                let group = self.group(block);
+                match event.action {
+                    Action::Allocate(_) => levels[group] += block.bytes,
+                    _ => levels[group] -= block.bytes,
+                }
+                peaks[group] = levels[group].max(peaks[group]);
+            }
+        }
+        let mut groups: Vec<_> = (0..peaks.len()).filter(|&group| peaks[group] > 0).collect();
+        groups.sort_by_key(|&group| Reverse(peaks[group]));
+        groups
+    }
+
+    /// A colour goes by its group's name, but for the one that several share.
+    pub fn colour_names(&self) -> [String; COLOURS] {
+        let mut names: [_; COLOURS] = std::array::from_fn(|_| "Others".to_owned());
+        for (name, &colour) in self.names.iter().zip(&self.colour_of_group) {
+            if colour < COLOURS - 1 {
+                names[colour].clone_from(name);
+            }
+        }
+        names
     }
 
     pub fn is_by_size(&self) -> bool {

@@ -26,7 +26,7 @@ const SHOWN_REFUSALS: usize = 100;
 pub struct Page {
     title: String,
     format: String,
-    device: u32,
+    device: String,
     streams: usize,
     warnings: Vec<String>,
     /// Whether addresses and reserved bytes come from a replay, and not from the file.
@@ -39,6 +39,7 @@ pub struct Page {
     reserved_at_peak: u64,
     /// Whether the trace names no owner, so that sizes stand in for them.
     is_grouped_by_size: bool,
+    colour_names: [String; groups::COLOURS],
     pub owners_at_peak: Vec<Share>,
     owners_at_end: Vec<Share>,
     refusals: Vec<Refusal>,
@@ -78,7 +79,7 @@ impl Page {
         Self {
             title,
             format: trace.format.to_string(),
-            device: trace.device,
+            device: trace.device_name(),
             streams: trace.streams,
             warnings: trace.warnings.clone(),
             is_simulated,
@@ -96,6 +97,7 @@ impl Page {
             },
             reserved_at_peak: peak.level.reserved,
             is_grouped_by_size: groups.is_by_size(),
+            colour_names: groups.colour_names(),
             owners_at_peak: groups.shares(&live_at_peak),
             owners_at_end: groups.shares(&trace.live_blocks(trace.events.len())),
             refusals: refusals(trace).take(SHOWN_REFUSALS).collect(),

@@ -5,11 +5,16 @@ const CACHED = "var(--cached)";
 const requests = sum(report.reuse.map((stretch) => stretch.requests));
 const reused = sum(report.reuse.map((stretch) => stretch.reused));
 const blocksIn = (owners) => counted(sum(owners.map((owner) => owner.blocks)), "block");
+const colourNames = report.colour_names;
 
-/** A colour goes by its owner's name, unless several owners share it. */
-const colourNames = report.by_op[0].live.map((_, index, colours) =>
-  index < colours.length - 1 ? report.owners_at_peak[index]?.name : "Others",
-);
+/** How much a colour's bytes rise and fall, for how much it holds; NaN if it never holds any. */
+function restlessness(index) {
+  const levels = report.by_op.map((sample) => sample.live[index]);
+  return sum(levels.map((level, at) => Math.abs(level - (levels[at - 1] ?? 0)))) / sum(levels);
+}
+
+/** The timeline's colours from the bottom up. Restless ones go on top, where they shake no other. */
+const bands = [...colourNames.keys()].filter(restlessness).sort((a, b) => restlessness(a) - restlessness(b));
 
 const AXES = {
   op: { samples: report.by_op, length: report.ops, at: (moment) => moment.op, tick: compact },
@@ -18,11 +23,11 @@ const AXES = {
 let axis = AXES.op;
 
 function showHeader() {
-  document.title = `${report.title} · GPU memory report`;
+  document.title = `${report.title} · memory report`;
   byId("title").textContent = report.title;
   byId("facts").textContent = [
     report.format,
-    `device ${report.device}`,
+    report.device,
     counted(report.ops, "operation"),
     counted(report.streams, "stream"),
     report.duration_us > 0 && duration(report.duration_us),
@@ -71,9 +76,10 @@ function drawTimeline() {
   for (const position of ticks(length, chart.width / 110)) chart.labelBelow(x(position), position ? axis.tick(position) : "0");
 
   // Each band is painted down to the axis and then covered by those below it, which leaves no seams.
-  const used = [...colourNames.keys()].filter((index) => samples.some((sample) => sample.live[index] > 0));
   area((sample) => sample.reserved, CACHED);
-  for (const index of [...used].reverse()) area((sample) => sum(sample.live.slice(0, index + 1)), colour(index));
+  for (let top = bands.length; top > 0; top--) {
+    area((sample) => sum(bands.slice(0, top).map((index) => sample.live[index])), colour(bands[top - 1]));
+  }
   chart.add("path", { class: "reserved", d: outline((sample) => sample.reserved) });
 
   for (const refusal of report.refusals) {
@@ -94,14 +100,14 @@ function drawTimeline() {
       [axis === AXES.op ? `Near operation ${count(position)}` : `Near ${duration(position)}`],
       ["Reserved", size(reserved)],
       ["Live", size(sum(live))],
-      ...used.filter((index) => live[index] > 0).map((index) => [colourNames[index], size(live[index]), colour(index)]),
+      ...bands.toReversed().filter((index) => live[index] > 0).map((index) => [colourNames[index], size(live[index]), colour(index)]),
     ];
   }, () => cursor.setAttribute("visibility", "hidden"));
 
   showKey("timeline-key", [
     ["Reserved", "var(--ink)", "line"],
     ["Cached", CACHED],
-    ...used.map((index) => [colourNames[index], colour(index)]),
+    ...bands.map((index) => [colourNames[index], colour(index)]),
     ...(report.refusals.length ? [["Out of memory", "var(--danger)", "line"]] : []),
   ]);
 }

@@ -19,7 +19,9 @@ use crate::output::Output;
 
 pub const COMMAND: &str = "replay-worker";
 
-const SAMPLES: u64 = 5;
+const SAMPLES: usize = 5;
+/// A long trace evens out its own noise, so it gets only as many samples as fit in this.
+const MAX_TIMED_OPS: usize = 20_000_000;
 /// A short trace is repeated until a sample has about this many operations.
 const OPS_PER_SAMPLE: usize = 100_000;
 const STEPS_PER_TICK: usize = 1 << 14;
@@ -68,7 +70,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         program.steps.retain(|step| step.kind != Kind::Wait);
         let play = |steps: &[Step]| play_quickly(&card.cuda, steps, &streams, &mut addresses);
         // On a tight card a warm pass can run out where the cold one did not, and has no time.
-        outcome.ns_per_op = time(&program, play, progress("timing", SAMPLES)).ok();
+        outcome.ns_per_op = time(&program, play, progress("timing", SAMPLES as u64)).ok();
     }
     output.result(&outcome, "")?;
     Ok(Status::Done)
@@ -153,7 +155,9 @@ fn time(
 ) -> Result<f64, Code> {
     let passes = (OPS_PER_SAMPLE / program.steps.len()).max(1);
     let mut best = Duration::MAX;
-    for _ in 0..SAMPLES {
+    let samples = (MAX_TIMED_OPS / program.steps.len()).clamp(1, SAMPLES);
+    progress.set_length(samples as u64);
+    for _ in 0..samples {
         let mut sample = Duration::ZERO;
         for _ in 0..passes {
             play(&program.cleanup)?;

@@ -18,6 +18,9 @@ pub use owners::{OwnerId, Owners};
 pub use ranges::Ranges;
 pub use read::read;
 
+/// The number under which recordings have the CPU's pool.
+const CPU: u32 = 255;
+
 /// What one card's memory went through.
 ///
 /// A block is allocated exactly once and freed at most once, later. Time never runs backwards.
@@ -117,6 +120,18 @@ pub struct Peak {
 impl Trace {
     pub fn block(&self, id: BlockId) -> &Block {
         &self.blocks[id as usize]
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.device == CPU
+    }
+
+    pub fn device_name(&self) -> String {
+        if self.is_on_cpu() {
+            "CPU".into()
+        } else {
+            format!("GPU {}", self.device)
+        }
     }
 
     /// Each event, with the totals that it led to.

@@ -12,7 +12,7 @@ use super::{Action, BlockId, Trace};
 /// Writes the trace, which must have a layout. One without a clock gets a microsecond an event.
 pub fn write(trace: &Trace, mut output: impl Write) -> io::Result<()> {
     let pid = trace.device + 1;
-    let card = format!("GPU {}", trace.device);
+    let card = trace.device_name();
     let process =
         json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": card } });
     write!(output, "{{\"traceEvents\":[\n{process}")?;

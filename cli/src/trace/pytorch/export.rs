@@ -29,7 +29,7 @@ pub fn export(trace: &Trace) -> (Document, Value) {
     }
 
     let mut document = exporter.document;
-    let mut histories: Vec<_> = (0..trace.device)
+    let mut histories: Vec<_> = (0..ordinal(trace))
         .map(|_| document.list(Vec::new()))
         .collect();
     histories.push(document.list(history));
@@ -84,7 +84,7 @@ impl Exporter<'_> {
         let is_small =
             !live.is_empty() && live.iter().all(|block| block.bytes <= LARGEST_SMALL_BLOCK);
         let fields = [
-            ("device", integer(self.trace.device)),
+            ("device", integer(ordinal(self.trace))),
             ("address", integer(range.start)),
             ("total_size", integer(range.end - range.start)),
             ("allocated_size", integer(allocated)),
@@ -210,6 +210,11 @@ impl Exporter<'_> {
             .entry(owner)
             .or_insert(self.document.list(frames))
     }
+}
+
+/// PyTorch's viewers know only GPUs, and show the first.
+fn ordinal(trace: &Trace) -> u32 {
+    if trace.is_on_cpu() { 0 } else { trace.device }
 }
 
 fn integer(number: impl Into<u64>) -> Value {

@@ -102,6 +102,15 @@ fn an_export_reads_back_as_the_same_history() {
 }
 
 #[test]
+fn the_cpu_is_exported_as_the_first_device() {
+    let trace = parse("op,id,bytes,device,address\nmap,,4096,255,4096\na,1,100,255,4096\n");
+    assert_eq!(
+        (trace.device_name(), parse(pickle(&trace)).device),
+        ("CPU".into(), 0)
+    );
+}
+
+#[test]
 fn exported_blocks_tile_their_segment() {
     let mut json = Vec::new();
     pytorch::write_json(&parse(RECORDING), &mut json).unwrap();
