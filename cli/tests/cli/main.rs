@@ -2,7 +2,11 @@
 
 mod cards;
 mod conventions;
+mod doctor;
 mod plan;
+mod recording;
+mod replay;
+mod report;
 mod run;
 mod sim;
 mod support;

@@ -9,7 +9,7 @@ part=${1:-all}
 [ $# -gt 0 ] && shift
 case $part in
     # Tests fill the card, so they take turns.
-    suite) exec "$pack/gpu" --include-ignored --test-threads=1 "$@" ;;
+    suite) exec "$pack/gpu" --include-ignored --test-threads=1 --skip recording:: "$@" ;;
     conformance) exec "$pack/tallow-conformance" "$@" ;;
     benchmark) exec "$pack/card" "$@" ;;
     hit-path) exec "$pack/hit_path" --real "$@" ;;

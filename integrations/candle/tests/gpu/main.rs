@@ -16,6 +16,8 @@ mod limits;
 mod models;
 mod planning;
 mod pools;
+mod recording;
+mod reports;
 mod scopes;
 #[path = "../../examples/server/server.rs"]
 mod server;
