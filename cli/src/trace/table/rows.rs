@@ -212,9 +212,9 @@ impl Row<'_> {
         }
     }
 
-    /// Whether the row stops just after a delimiter, or in the zeros that a crash can leave.
+    /// Whether the row stops before the digits of its last field, or in the zeros that a crash can leave.
     fn ends_early(&self) -> bool {
-        matches!(self.fields().last(), Some([] | [.., 0]))
+        matches!(self.fields().last(), Some([] | b"0x" | [.., 0]))
     }
 
     fn check_width(&self, header: &Header) -> Result<()> {
