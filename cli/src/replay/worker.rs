@@ -24,6 +24,8 @@ const SAMPLES: usize = 5;
 const MAX_TIMED_OPS: usize = 20_000_000;
 /// A short trace is repeated until a sample has about this many operations.
 const OPS_PER_SAMPLE: usize = 100_000;
+/// Or for this long, which only one that calls the driver in every pass will reach.
+const MAX_SAMPLE_TIME: Duration = Duration::from_millis(100);
 const STEPS_PER_TICK: usize = 1 << 14;
 const REPORTED_VIOLATIONS: usize = 10;
 
@@ -154,22 +156,27 @@ fn time(
     progress: ProgressBar,
 ) -> Result<f64, Code> {
     let passes = (OPS_PER_SAMPLE / program.steps.len()).max(1);
-    let mut best = Duration::MAX;
     let samples = (MAX_TIMED_OPS / program.steps.len()).clamp(1, SAMPLES);
     progress.set_length(samples as u64);
+    let mut best = f64::INFINITY;
     for _ in 0..samples {
-        let mut sample = Duration::ZERO;
+        let (mut spent, mut ops) = (Duration::ZERO, 0);
+        let deadline = thread_time() + MAX_SAMPLE_TIME;
         for _ in 0..passes {
             play(&program.cleanup)?;
             let start = thread_time();
             play(&program.steps)?;
-            sample += thread_time() - start;
+            let end = thread_time();
+            spent += end - start;
+            ops += program.steps.len();
+            if end > deadline {
+                break;
+            }
         }
-        best = best.min(sample);
+        best = best.min(spent.as_nanos() as f64 / ops as f64);
         progress.inc(1);
     }
-    let ns_per_op = best.as_nanos() as f64 / (passes * program.steps.len()) as f64;
-    Ok((ns_per_op * 10.0).round() / 10.0)
+    Ok((best * 10.0).round() / 10.0)
 }
 
 /// The loop that is timed: allocations and frees, and no checks.
