@@ -9,9 +9,12 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+#[cfg(not(all(test, shuttle)))]
 use std::sync as locks;
 
 pub(crate) use locks::atomic;
+#[cfg(all(test, shuttle))]
+use shuttle::sync as locks;
 
 const POISONED: &str = "an earlier panic left the allocator unusable";
 

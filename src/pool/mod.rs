@@ -39,6 +39,8 @@ mod lane;
 mod layout;
 mod ledger;
 mod miss;
+#[cfg(all(test, shuttle))]
+mod model;
 mod observed;
 mod observer;
 mod outside;

@@ -19,6 +19,8 @@ pub struct Args {
 enum Part {
     /// Every package that depends on no framework
     Core,
+    /// The pool's locking, under a model checker
+    Model,
     /// The candle integration, with and without CUDA
     Candle,
     /// The Burn integration
@@ -38,6 +40,11 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     for part in parts {
         step(&format!("test {part:?}"), || match part {
             Part::Core => Ok(cmd!(shell, "cargo test").args(core_packages()).run()?),
+            Part::Model => {
+                let test = cmd!(shell, "cargo test --package=tallow --lib pool::model");
+                let test = test.env("CARGO_TARGET_DIR", project.target.join("model"));
+                Ok(test.env("RUSTFLAGS", "--cfg shuttle").run()?)
+            }
             Part::Candle => {
                 framework(&CANDLE, project)?;
                 let test = project.simulated_cargo()?.args(["test", "--lib"]);
