@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use tallow_sim::cuda::{CaptureMode, Context, Executable, Stream};
+use tallow_sim::cuda::{CaptureMode, Context, Cuda, Executable, Stream};
 
 use crate::support::*;
 
@@ -84,7 +84,6 @@ impl Rig {
         }
     }
 
-    /// The graph of what `work` does on `stream`, ready to launch.
     #[track_caller]
     pub fn capture<T>(
         &self,
@@ -92,12 +91,7 @@ impl Rig {
         mode: CaptureMode,
         work: impl FnOnce() -> T,
     ) -> (Executable, T) {
-        self.cuda.begin_capture(stream, mode).unwrap();
-        let result = work();
-        let graph = self.cuda.end_capture(stream).unwrap();
-        let executable = self.cuda.instantiate_auto_free(graph).unwrap();
-        self.cuda.destroy_graph(graph).unwrap();
-        (executable, result)
+        capture(self.cuda, stream, mode, work)
     }
 
     /// Destroys a graph, and lets the driver tell whoever wants to know.
@@ -114,6 +108,31 @@ impl Rig {
         assert_eq!((stats.allocated.current, stats.reserved.current), (0, 0));
         assert_eq!((self.sim.handles(), self.sim.mappings()), (0, 0));
     }
+}
+
+/// The graph of what `work` does on `stream`, ready to launch.
+#[track_caller]
+pub fn capture<T>(
+    cuda: Cuda,
+    stream: Stream,
+    mode: CaptureMode,
+    work: impl FnOnce() -> T,
+) -> (Executable, T) {
+    cuda.begin_capture(stream, mode).unwrap();
+    let result = work();
+    let graph = cuda.end_capture(stream).unwrap();
+    let executable = cuda.instantiate_auto_free(graph).unwrap();
+    cuda.destroy_graph(graph).unwrap();
+    (executable, result)
+}
+
+/// Makes calls of the program's own that would otherwise spoil a capture.
+pub fn relaxed<T>(cuda: Cuda, calls: impl FnOnce() -> T) -> T {
+    let mode = cuda.exchange_capture_mode(CaptureMode::Relaxed);
+    assert_eq!(mode, Ok(CaptureMode::Global));
+    let result = calls();
+    cuda.exchange_capture_mode(CaptureMode::Global).unwrap();
+    result
 }
 
 /// Whether two blocks of `bytes` each have no address in common.

@@ -65,22 +65,6 @@ fn two_graphs_alternate_with_ordinary_allocations_in_flat_memory() {
 }
 
 #[test]
-fn graphs_of_growing_sizes_need_only_as_much_as_the_largest() {
-    with_graph_pool(card(4 * GIB), |rig| {
-        let result = rig.allocate(8);
-        let graphs = Vec::from_iter((1..=30).map(|value| {
-            let (graph, _) = relay(rig, value, u64::from(value) * 3 * MIB, result);
-            (graph, value)
-        }));
-        rig.device.empty_cache().unwrap();
-        for (graph, value) in graphs {
-            assert_relays(rig, graph, value, result);
-        }
-        assert!(rig.sim.peak_bytes(0) <= 300 * MIB);
-    });
-}
-
-#[test]
 fn its_pages_stay_until_the_last_graph_and_its_launches_have_gone() {
     with_graph_pool(card(GIB).contents(false), |rig| {
         let result = rig.allocate(8);

@@ -22,6 +22,7 @@ mod plans;
 mod platforms;
 mod pools;
 mod probing;
+mod real_card;
 mod reports;
 mod reuse;
 #[cfg(debug_assertions)]

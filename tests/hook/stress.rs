@@ -12,10 +12,11 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
 
-use tallow_sim::cuda::{CaptureMode, Context, Event, Executable, Stream};
+use tallow::Config;
+use tallow_sim::cuda::{CaptureMode, Context, Cuda, Event, Executable, Stream};
 use tallow_sim::{Held, Quirk};
 
-use crate::actors::Dice;
+use crate::actors::{Dice, capture, relaxed};
 use crate::support::*;
 
 const THREADS: u64 = 32;
@@ -28,62 +29,77 @@ const OPERATIONS_PER_LIFE: u64 = 20_000;
 fn a_quick_share_on_tight_cards() {
     for (seed, version) in [(1, 13000), (2, 12000)] {
         let settings = Settings::new().cards([96 * MIB; 2]).seed(seed);
-        let settings = settings.quirk(Quirk::DriverVersion(version));
-        stress(settings, seed, 40_000, 2_000);
+        run(settings.quirk(Quirk::DriverVersion(version)), |rig| {
+            stress(rig.cuda, Some(rig.sim), seed, 40_000, 2_000);
+        });
     }
 }
 
 #[test]
 #[ignore = "takes minutes in an optimised build; set TALLOW_SIM_TIMEOUT"]
 fn a_hundred_million_operations() {
-    let operations = std::env::var("TALLOW_STRESS_OPERATIONS");
-    let operations = operations.map_or(100_000_000, |count| count.parse().unwrap());
-    let settings = Settings::new().cards([512 * MIB; 2]).seed(3);
-    stress(settings, 3, operations, 50_000);
-}
-
-/// Of `rarity` steps, 2 are trims, 4 captures, and all but 300 plain allocations and frees.
-fn stress(settings: Settings, seed: u64, operations: u64, rarity: u64) {
-    run(settings, |rig| {
-        let (held, to_release) = mpsc::channel();
-        let world = World::new(rig, held, rarity);
-        let logs = Vec::from_iter((0..THREADS).map(|_| {
-            let bytes = 8 * OPERATIONS_PER_LIFE;
-            rig.cuda.alloc_pinned(bytes).unwrap()
-        }));
-        thread::spawn(move || {
-            for kernel in to_release {
-                thread::sleep(Duration::from_micros(300));
-                drop::<Held>(kernel);
-            }
-        });
-        thread::scope(|scope| {
-            for (index, log) in (0..).zip(logs) {
-                let (world, dice) = (&world, Dice(seed * THREADS + index));
-                scope.spawn(move || world.relay(dice, log, operations.div_ceil(THREADS)));
-            }
-        });
-
-        for address in world.mailbox.lock().unwrap().drain(..) {
-            rig.free(address);
-        }
-        rig.sim.finish();
-        let mut done = 0;
-        for device in [0, 1].map(|card| tallow::device(card).unwrap()) {
-            device.empty_cache().unwrap();
-            let stats = device.stats();
-            println!("{stats:?}");
-            assert_eq!((stats.allocated.current, stats.reserved.current), (0, 0));
-            assert!(stats.reuse.pages_moved > 0 && stats.reuse.stream_waits > 0);
-            done += stats.allocations + stats.frees;
-        }
-        assert!(done >= operations);
-        assert_eq!((rig.sim.handles(), rig.sim.mappings()), (0, 0));
+    run(Settings::new().cards([512 * MIB; 2]).seed(3), |rig| {
+        stress(rig.cuda, Some(rig.sim), 3, operations(100_000_000), 50_000);
     });
 }
 
-struct World<'a> {
-    rig: &'a Rig,
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_real_card() {
+    tallow_sim::isolated_on_card(|| {
+        Config::default().limit(512 * MIB).install().unwrap();
+        let cuda = through_tallow(Cuda::open().unwrap());
+        stress(cuda, None, 4, operations(1_000_000), 10_000);
+    });
+}
+
+fn operations(default: u64) -> u64 {
+    std::env::var("TALLOW_STRESS_OPERATIONS").map_or(default, |count| count.parse().unwrap())
+}
+
+/// Of `rarity` steps, 2 are trims, 4 captures, and all but 300 plain allocations and frees.
+fn stress(cuda: Cuda, sim: Option<Sim>, seed: u64, operations: u64, rarity: u64) {
+    let (held, to_release) = mpsc::channel();
+    let world = World::new(cuda, sim, held, rarity);
+    let new_log = |_| cuda.alloc_pinned(8 * OPERATIONS_PER_LIFE).unwrap();
+    let logs = Vec::from_iter((0..THREADS).map(new_log));
+    thread::spawn(move || {
+        for kernel in to_release {
+            thread::sleep(Duration::from_micros(300));
+            drop::<Held>(kernel);
+        }
+    });
+    thread::scope(|scope| {
+        for (index, log) in (0..).zip(logs) {
+            let (world, dice) = (&world, Dice(seed * THREADS + index));
+            scope.spawn(move || world.relay(dice, log, operations.div_ceil(THREADS)));
+        }
+    });
+
+    for address in world.mailbox.lock().unwrap().drain(..) {
+        cuda.free_async(address, OWN).unwrap();
+    }
+    // The driver tells of a graph's end from a thread of its own.
+    sim.map_or_else(|| thread::sleep(Duration::from_millis(500)), Sim::finish);
+    let mut done = 0;
+    for card in 0..=world.cards[1] {
+        let device = tallow::device(card).unwrap();
+        device.empty_cache().unwrap();
+        let stats = device.stats();
+        println!("{stats:?}");
+        assert_eq!((stats.allocated.current, stats.reserved.current), (0, 0));
+        assert!(stats.reuse.pages_moved > 0 && stats.reuse.stream_waits > 0);
+        done += stats.allocations + stats.frees;
+    }
+    assert!(done >= operations);
+    assert!(sim.is_none_or(|sim| (sim.handles(), sim.mappings()) == (0, 0)));
+}
+
+struct World {
+    cuda: Cuda,
+    sim: Option<Sim>,
+    /// Their ordinals. A machine with one card has it twice.
+    cards: [usize; 2],
     contexts: [Context; 2],
     streams: [[Stream; STREAMS_PER_CARD]; 2],
     /// Blocks for any thread to drop, with no order between that and their last use.
@@ -92,15 +108,18 @@ struct World<'a> {
     rarity: u64,
 }
 
-impl<'a> World<'a> {
-    fn new(rig: &'a Rig, held: Sender<Held>, rarity: u64) -> Self {
-        let contexts = [0, 1].map(|card| rig.cuda.bind(card).unwrap());
+impl World {
+    fn new(cuda: Cuda, sim: Option<Sim>, held: Sender<Held>, rarity: u64) -> Self {
+        let cards = [0, usize::from(tallow::device_count().unwrap() > 1)];
+        let contexts = cards.map(|card| cuda.bind(card).unwrap());
         let streams = contexts.map(|context| {
-            rig.cuda.set_current(context).unwrap();
-            [(); STREAMS_PER_CARD].map(|()| rig.cuda.create_stream().unwrap())
+            cuda.set_current(context).unwrap();
+            [(); STREAMS_PER_CARD].map(|()| cuda.create_stream().unwrap())
         });
         Self {
-            rig,
+            cuda,
+            sim,
+            cards,
             contexts,
             streams,
             mailbox: Mutex::default(),
@@ -137,8 +156,8 @@ struct Block {
 }
 
 struct Actor<'a> {
-    world: &'a World<'a>,
-    rig: &'a Rig,
+    world: &'a World,
+    cuda: Cuda,
     dice: Dice,
     place: Place,
     events: [Event; 2],
@@ -151,15 +170,15 @@ struct Actor<'a> {
 }
 
 impl<'a> Actor<'a> {
-    fn new(world: &'a World<'a>, dice: Dice, log: u64) -> Self {
-        let rig = world.rig;
+    fn new(world: &'a World, dice: Dice, log: u64) -> Self {
+        let cuda = world.cuda;
         let events = world.contexts.map(|context| {
-            rig.cuda.set_current(context).unwrap();
-            rig.cuda.create_event().unwrap()
+            cuda.set_current(context).unwrap();
+            cuda.create_event().unwrap()
         });
         Self {
             world,
-            rig,
+            cuda,
             dice,
             place: Place {
                 card: 1,
@@ -194,15 +213,12 @@ impl<'a> Actor<'a> {
         self.replace_graph(None);
         self.check_stamps();
         for event in self.events {
-            self.rig.cuda.destroy_event(event).unwrap();
+            self.cuda.destroy_event(event).unwrap();
         }
     }
 
     fn bind(&self, card: usize) {
-        self.rig
-            .cuda
-            .set_current(self.world.contexts[card])
-            .unwrap();
+        self.cuda.set_current(self.world.contexts[card]).unwrap();
     }
 
     fn move_on(&mut self) {
@@ -216,13 +232,17 @@ impl<'a> Actor<'a> {
     fn allocate(&mut self) {
         let most = if self.dice.one_in(20) { 128 * MIB } else { MIB };
         let (bytes, place) = (self.dice.size(most), self.place);
-        let address = match self.rig.cuda.alloc_async(bytes, place.stream) {
+        let address = match self.cuda.alloc_async(bytes, place.stream) {
             Err(Code::OUT_OF_MEMORY) => return,
             address => address.unwrap(),
         };
         let stamp = self.dice.below(u64::MAX);
         let stamp_address = address + self.dice.pick(&[0, bytes - 8]);
-        let cuda = self.rig.cuda;
+        let cuda = self.cuda;
+        if self.world.sim.is_none() {
+            // With no race detector, an overlap shows only if it hits a stamp.
+            cuda.fill(address, 0, bytes, place.stream).unwrap();
+        }
         (cuda.write(stamp_address, &stamp.to_ne_bytes(), place.stream)).unwrap();
         self.allocations += 1;
         self.live.push(Block {
@@ -237,7 +257,7 @@ impl<'a> Actor<'a> {
         let Some(mut block) = self.dice.take(&mut self.live) else {
             return;
         };
-        let (cuda, here) = (self.rig.cuda, self.place);
+        let (cuda, here) = (self.cuda, self.place);
         let is_away = block.place != here;
         if is_away {
             self.bind(block.place.card);
@@ -268,27 +288,23 @@ impl<'a> Actor<'a> {
         };
         let [first, second] = self.world.contexts;
         let context = *self.dice.pick(&[first, second, Context::default()]);
-        self.rig.cuda.set_current(context).unwrap();
-        self.rig.free(address);
+        self.cuda.set_current(context).unwrap();
+        self.cuda.free_async(address, OWN).unwrap();
         self.bind(self.place.card);
     }
 
     fn copy_stamp(&mut self, block: &Block) {
         let slot = self.log + 8 * self.expected.len() as u64;
-        let cuda = self.rig.cuda;
+        let cuda = self.cuda;
         (cuda.copy(slot, block.stamp_address, 8, block.place.stream)).unwrap();
         self.expected.push(block.stamp);
     }
 
     fn check_stamps(&mut self) {
-        let cuda = self.rig.cuda;
-        // The program's own waits must not spoil another thread's capture either.
-        let mode = cuda.exchange_capture_mode(CaptureMode::Relaxed).unwrap();
-        assert_eq!(mode, CaptureMode::Global);
         for (card, streams) in self.world.streams.iter().enumerate() {
             self.bind(card);
             for &stream in streams.iter().chain([&OWN]) {
-                cuda.synchronize(stream).unwrap();
+                relaxed(self.cuda, || self.cuda.synchronize(stream)).unwrap();
             }
         }
         // SAFETY: the log is host memory with room for a life's stamps, and its copies are over.
@@ -300,39 +316,47 @@ impl<'a> Actor<'a> {
     fn hold(&mut self) {
         let here = self.live.iter().filter(|block| block.place == self.place);
         let blocks = Vec::from_iter(here.map(|block| block.address));
-        let kernel = self.rig.sim.hold(self.place.stream, &blocks).unwrap();
-        self.world.held.send(kernel).unwrap();
-    }
-
-    fn trim(&mut self) {
-        let (card, keep) = (self.dice.below(2) as usize, self.dice.below(512) * MIB);
-        if self.dice.one_in(2) {
-            tallow::device(card).unwrap().trim_to(keep).unwrap();
-        } else {
-            self.rig.trim_pool_relaxed(card, keep);
+        if let Some(sim) = self.world.sim {
+            let kernel = sim.hold(self.place.stream, &blocks).unwrap();
+            self.world.held.send(kernel).unwrap();
         }
     }
 
-    /// A graph with a temporary of its own, and an input that is freed during the capture.
+    fn trim(&mut self) {
+        let (card, keep) = (
+            *self.dice.pick(&self.world.cards),
+            self.dice.size(512 * MIB),
+        );
+        if self.dice.one_in(2) {
+            tallow::device(card).unwrap().trim_to(keep).unwrap();
+        } else {
+            let pool = self.cuda.default_pool(card).unwrap();
+            relaxed(self.cuda, || self.cuda.trim_pool(pool, keep)).unwrap();
+        }
+    }
+
+    /// A graph that writes over a temporary, and over an input that is freed during the capture.
     fn capture(&mut self) {
-        let (rig, mode) = (self.rig, *self.dice.pick(&CaptureMode::ALL));
-        let Ok(input) = rig.cuda.alloc_async(self.dice.size(8 * MIB), OWN) else {
+        let (cuda, mode) = (self.cuda, *self.dice.pick(&CaptureMode::ALL));
+        let bytes = self.dice.size(8 * MIB);
+        let Ok(input) = cuda.alloc_async(bytes, OWN) else {
             return;
         };
         self.allocations += 1;
-        let (graph, ()) = rig.capture(OWN, mode, || {
-            let temporary = rig.allocate(4096);
-            rig.sim.kernel(OWN, &[input, temporary]).unwrap();
-            thread::yield_now();
-            rig.free(input);
-            rig.free(temporary);
+        let (graph, ()) = capture(cuda, OWN, mode, || {
+            let temporary = cuda.alloc_async(4096, OWN).unwrap();
+            for (block, bytes) in [(input, bytes), (temporary, 4096)] {
+                cuda.fill(block, 0, bytes, OWN).unwrap();
+                thread::yield_now();
+                cuda.free_async(block, OWN).unwrap();
+            }
         });
         self.replace_graph(Some((graph, self.place.card)));
     }
 
     fn launch(&mut self) {
         if let Some((graph, _)) = self.graph.filter(|&(_, card)| card == self.place.card) {
-            match self.rig.cuda.launch_graph(graph, OWN) {
+            match self.cuda.launch_graph(graph, OWN) {
                 Ok(()) | Err(Code::OUT_OF_MEMORY) => {}
                 Err(code) => panic!("{code}"),
             }
@@ -341,7 +365,7 @@ impl<'a> Actor<'a> {
 
     fn replace_graph(&mut self, new: Option<(Executable, usize)>) {
         if let Some((old, _)) = std::mem::replace(&mut self.graph, new) {
-            self.rig.cuda.destroy_executable(old).unwrap();
+            self.cuda.destroy_executable(old).unwrap();
         }
     }
 }

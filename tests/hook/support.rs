@@ -42,6 +42,10 @@ pub fn start(sim: Sim, config: Config) -> Rig {
 }
 
 pub fn hooked(sim: Sim) -> Cuda {
+    through_tallow(sim.cuda())
+}
+
+pub fn through_tallow(driver: Cuda) -> Cuda {
     let find = |name: &_| {
         let entry = tallow::entry_points()
             .iter()
@@ -49,7 +53,7 @@ pub fn hooked(sim: Sim) -> Cuda {
         entry.map(|&(_, address)| address)
     };
     // SAFETY: each entry point has the signature of the driver's function of that name.
-    unsafe { sim.cuda().through(find) }
+    unsafe { driver.through(find) }
 }
 
 impl Rig {
