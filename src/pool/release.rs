@@ -62,7 +62,7 @@ impl Card {
             return Ok(0);
         }
         let lanes = self.lanes_of(pool);
-        let waited = if excess() > 0 {
+        let waited = if excess() > 0 && Safeguard::FenceBeforeUnmap.is_on() {
             self.let_finish(&lanes, patience)
         } else {
             Ok(())

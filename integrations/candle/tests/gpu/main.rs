@@ -18,6 +18,8 @@ mod planning;
 mod pools;
 mod recording;
 mod reports;
+#[cfg(debug_assertions)]
+mod safeguards;
 mod scopes;
 #[path = "../../examples/server/server.rs"]
 mod server;

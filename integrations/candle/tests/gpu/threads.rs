@@ -3,6 +3,11 @@
 use std::sync::mpsc;
 use std::thread;
 
+use candle_core::{DType, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::bert::{BertModel, Config};
+use tallow::Bytes;
+
 use crate::support::{GIB, MIB, Marked, on_card, zeros};
 
 #[test]
@@ -52,6 +57,39 @@ fn a_thread_that_never_used_the_card_can_drop_tensors() {
         dropper.join().unwrap();
         device.synchronize()?;
         assert_eq!(device.stats().allocated.current, 0);
+        Ok(())
+    });
+}
+
+/// With `--nocapture` it prints the footprint, which depends on how the threads overlap.
+#[test]
+fn four_threads_serve_one_model_at_once() {
+    on_card(16 * GIB, |device| {
+        let model = BertModel::load(VarBuilder::zeros(DType::F32, &device), &Config::default())?;
+        device.synchronize()?;
+        let serve = |worker: usize| -> candle_core::Result<()> {
+            for request in (worker..48).step_by(4) {
+                let shape = (1 + request * 7 % 16, 16 + request * 101 % 241);
+                let tokens = Tensor::zeros(shape, DType::U32, &device)?;
+                let states = model.forward(&tokens, &tokens, None)?;
+                states.mean(1)?.to_vec2::<f32>()?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let workers = [0, 1, 2, 3].map(|worker| scope.spawn(move || serve(worker)));
+            workers.into_iter().try_for_each(|w| w.join().unwrap())
+        })?;
+        let stats = device.stats();
+        let (reserved, live) = (stats.reserved.peak, stats.requested.peak);
+        println!(
+            "reserved {} for {} live ({:.3}), {} waits between streams",
+            Bytes(reserved),
+            Bytes(live),
+            reserved as f64 / live as f64,
+            stats.reuse.stream_waits
+        );
+        assert_eq!(stats.failures, 0);
         Ok(())
     });
 }
