@@ -10,6 +10,8 @@ mod limits;
 #[path = "../../examples/transformer/model.rs"]
 mod model;
 mod pools;
+#[cfg(debug_assertions)]
+mod safeguards;
 mod setup;
 mod support;
 mod threads;
