@@ -176,7 +176,8 @@ impl From<&Book> for Stats {
             requested: gauge(book.levels.requested, book.peaks.requested),
             allocated: gauge(book.levels.allocated, book.peaks.allocated),
             reserved: gauge(book.reserved, book.peak_reserved),
-            cached: gauge(cached, book.peaks.cached),
+            // A page that changes lanes while they are added up is counted twice.
+            cached: gauge(cached, book.peaks.cached.min(book.peak_reserved)),
             allocations: book.totals.allocations,
             bytes_allocated: book.totals.bytes_allocated,
             frees: book.totals.frees,

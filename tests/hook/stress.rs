@@ -89,6 +89,7 @@ fn stress(cuda: Cuda, sim: Option<Sim>, seed: u64, operations: u64, rarity: u64)
         println!("{stats:?}");
         assert_eq!((stats.allocated.current, stats.reserved.current), (0, 0));
         assert!(stats.reuse.pages_moved > 0 && stats.reuse.stream_waits > 0);
+        assert!(stats.cached.peak <= stats.reserved.peak);
         done += stats.allocations + stats.frees;
     }
     assert!(done >= operations);
