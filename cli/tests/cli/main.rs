@@ -9,4 +9,5 @@ mod replay;
 mod report;
 mod run;
 mod sim;
+mod sim_burn;
 mod support;

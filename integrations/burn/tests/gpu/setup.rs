@@ -1,5 +1,6 @@
 //! Opening a device: modes, the user's CubeCL settings, and coming too late.
 
+use std::fs;
 use std::process::Command;
 
 use burn::prelude::Tensor;
@@ -53,11 +54,11 @@ fn settings_from_the_program_are_kept() {
 
 #[test]
 fn streams_asked_for_in_a_file_are_kept() {
+    let mut folder = None;
     let in_folder_with_file = |child: &mut Command| {
-        child.current_dir(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/tests/gpu/four-streams"
-        ));
+        let folder = folder.insert(tempfile::tempdir().unwrap()).path();
+        fs::write(folder.join("cubecl.toml"), "streaming.max_streams = 4").unwrap();
+        child.current_dir(folder);
         child.env("CUBECL_AUTOTUNE_LEVEL", "full");
     };
     simulated_with(Settings::new(), in_folder_with_file, |_| {

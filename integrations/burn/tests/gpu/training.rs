@@ -9,7 +9,7 @@ use tallow_burn::{Device, Mode};
 use tallow_sim::Settings;
 
 use crate::model::{Sizes, train};
-use crate::support::{has_real_card, live_bytes, simulated_with};
+use crate::support::{has_real_card, live_bytes, simulated, simulated_with};
 
 #[test]
 fn the_driver_sees_no_tensor_and_nothing_stays_behind() {
@@ -45,6 +45,18 @@ fn fit_curves(device: &burn::tensor::Device) -> Vec<f64> {
         }
     }
     losses
+}
+
+#[test]
+fn gradients_work_on_cubecl_s_pages_too() {
+    simulated(Settings::new().contents(false), |sim| {
+        let device = Device::new_cuda_in_mode(0, Mode::Pages)?;
+        let steps = fit_curves(&(*device).clone().autodiff()).len();
+        assert!(sim.calls("cuLaunchKernel") >= steps as u64);
+        assert_eq!(sim.calls("cuMemAlloc") + sim.calls("cuMemAllocAsync"), 0);
+        assert_eq!(live_bytes(&device), 0);
+        Ok(())
+    });
 }
 
 #[test]
