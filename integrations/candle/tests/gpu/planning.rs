@@ -114,6 +114,7 @@ fn a_job_that_keeps_three_times_the_card_runs_by_its_plan() {
         }
         assert!(plan.stages[5].steps[0].batch < ITEMS);
 
+        device.reset_peaks();
         Sim::attach().inspect(|sim| sim.reset_peaks());
         let mut run = device.start(&plan)?;
         for (stage, index) in plan.stages.iter().zip(0..) {
