@@ -1,5 +1,6 @@
 //! `cargo xtask test`.
 
+mod origin;
 mod outside;
 mod outside_burn;
 
@@ -25,7 +26,7 @@ enum Part {
     Candle,
     /// The Burn integration
     Burn,
-    /// A crate outside the checkout, with tallow and its program both taken from a git URL
+    /// A crate outside the checkout, with tallow and its program taken from a git URL, and from packages
     Outside,
     /// The same for Burn, with no build script, cargo configuration or lockfile
     OutsideBurn,

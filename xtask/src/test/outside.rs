@@ -1,6 +1,5 @@
-//! tallow as a stranger gets it. The program comes from `cargo install --git`, the example app is
-//! copied out of the checkout and takes `tallow-candle` from the same URL, and the repository behind
-//! the URL is deleted before anything runs.
+//! tallow as a stranger gets it. The program is installed, the example app is copied out of the
+//! checkout and takes `tallow-candle` from the same origin, and that is deleted before anything runs.
 
 use std::path::Path;
 
@@ -8,6 +7,7 @@ use anyhow::ensure;
 use serde_json::Value;
 use xshell::cmd;
 
+use super::origin::Origin;
 use crate::project::Project;
 
 const APP: &str = "examples/candle-app";
@@ -17,29 +17,21 @@ const PATH_DEPENDENCY: &str = r#"path = "../../integrations/candle""#;
 const WEIGHT_BYTES: u64 = 13_476_000_000;
 
 pub fn run(project: &Project) -> anyhow::Result<()> {
+    Origin::each(project).try_for_each(|origin| run_from(&origin?, project))
+}
+
+fn run_from(origin: &Origin, project: &Project) -> anyhow::Result<()> {
     let Project { shell, target, .. } = project;
     let scratch = shell.create_temp_dir()?;
-    let scratch = scratch.path();
+    let tallow = origin.install(project, scratch.path())?;
 
-    // The path is the same in every run, so that cargo keeps one clone of it and not one a run.
-    let repository = target.join("outside-repository");
-    commit_working_tree(project, &repository)?;
-    let url = format!("file://{}", repository.display());
-    // In the usual target directory cargo would take the checkout's own build for this one.
-    let install_builds = target.join("outside-install");
-    cmd!(shell, "cargo install tallow-cli --git {url} --debug")
-        .args([Path::new("--root"), scratch])
-        .args([Path::new("--target-dir"), &install_builds])
-        .run()?;
-
-    let app = scratch.join("app");
-    copy_app(project, &app, &url)?;
+    let app = scratch.path().join("app");
+    copy_app(project, &app, origin)?;
     let _directory = shell.push_dir(&app);
     cmd!(shell, "cargo fetch --quiet --target=host-tuple").run()?;
-    shell.remove_path(&repository)?;
+    origin.vanish(project)?;
 
     // The preload library must have come inside the program.
-    let tallow = scratch.join("bin/tallow");
     cmd!(shell, "{tallow} sim -- {tallow} run -- true").run()?;
 
     // A target directory that has candle in it already saves minutes.
@@ -61,32 +53,15 @@ pub fn run(project: &Project) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Makes a repository of the files as they are now, committed or not.
-pub(super) fn commit_working_tree(project: &Project, repository: &Path) -> anyhow::Result<()> {
-    let shell = &project.shell;
-    let checkout = shell.current_dir();
-    shell.remove_path(repository)?;
-    cmd!(shell, "git init --quiet {repository}").run()?;
-    let git = || {
-        cmd!(
-            shell,
-            "git --git-dir={repository}/.git --work-tree={checkout}"
-        )
-        .args(["-c", "user.name=test", "-c", "user.email=test@localhost"])
-        .args(["-c", "commit.gpgsign=false"])
-    };
-    git().args(["add", "--all"]).run()?;
-    Ok(git().args(["commit", "--quiet", "--message=Test"]).run()?)
-}
-
-fn copy_app(project: &Project, app: &Path, url: &str) -> anyhow::Result<()> {
+fn copy_app(project: &Project, app: &Path, origin: &Origin) -> anyhow::Result<()> {
     let shell = &project.shell;
     cmd!(shell, "cp -R {APP} {app}").run()?;
     let manifest = shell.read_file(app.join("Cargo.toml"))?;
     ensure!(manifest.contains(PATH_DEPENDENCY), "{APP} has changed");
-    let manifest = manifest.replace(PATH_DEPENDENCY, &format!("git = {url:?}"));
+    let manifest = manifest.replace(PATH_DEPENDENCY, &origin.dependency());
     // With the checkout's versions and profile, candle need not be compiled again.
     let manifest = manifest + "\n[profile.dev]\ndebug = false\n";
+    let manifest = manifest + &origin.patches(&["tallow", "tallow-candle"]);
     shell.write_file(app.join("Cargo.toml"), manifest)?;
     Ok(shell.copy_file("Cargo.lock", app)?)
 }

@@ -1,12 +1,12 @@
 //! A Burn program as a stranger starts it: one manifest and the sources, outside the checkout, with
-//! `tallow-burn` from a git URL. It has no build script, cargo configuration or lockfile.
+//! `tallow-burn` from each origin. It has no build script, cargo configuration or lockfile.
 
 use std::path::Path;
 
 use anyhow::ensure;
 use xshell::cmd;
 
-use super::outside::commit_working_tree;
+use super::origin::Origin;
 use crate::project::Project;
 use crate::report::Report;
 
@@ -24,7 +24,7 @@ burn = { version = "0.22", default-features = false, features = [
 ] }
 clap = { version = "4", features = ["derive"] }
 env_logger = { version = "0.11", default-features = false, features = ["auto-color"] }
-tallow-burn = { git = URL, features = ["cuda"] }
+tallow-burn = { ORIGIN, features = ["cuda"] }
 
 # With the features and profile of the checkout's tests, Burn need not be compiled again.
 fastrand = "2"
@@ -33,16 +33,18 @@ debug = false
 "#;
 
 pub fn run(project: &Project) -> anyhow::Result<()> {
+    Origin::each(project).try_for_each(|origin| run_from(&origin?, project))
+}
+
+fn run_from(origin: &Origin, project: &Project) -> anyhow::Result<()> {
     let Project { shell, target, .. } = project;
     let sim = project.sim()?;
-    let repository = target.join("outside-repository");
-    commit_working_tree(project, &repository)?;
-    let url = format!("{:?}", format!("file://{}", repository.display()));
-
     let scratch = shell.create_temp_dir()?;
     let app = scratch.path();
     cmd!(shell, "cp -R {SOURCES} {app}/src").run()?;
-    shell.write_file(app.join("Cargo.toml"), MANIFEST.replace("URL", &url))?;
+    let manifest = MANIFEST.replace("ORIGIN", &origin.dependency())
+        + &origin.patches(&["tallow", "tallow-burn"]);
+    shell.write_file(app.join("Cargo.toml"), manifest)?;
 
     // Offline, cargo prefers the versions that it has, which are then those of the checkout.
     shell.copy_file("Cargo.lock", app)?;
