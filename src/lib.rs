@@ -1,7 +1,5 @@
 //! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
 
-#![allow(dead_code, reason = "some of the pool's seams have no user yet")]
-
 mod adapter;
 mod arena;
 mod backend;

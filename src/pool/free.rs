@@ -9,7 +9,7 @@ use crate::safeguard::Safeguard;
 use crate::sync::MutexGuard;
 
 /// A thread fences its private stream after freeing this much, since nobody else can do it as
-/// exactly. A fence costs as much as thirty hits.
+/// exactly. A fence costs as much as eight hits.
 const BYTES_PER_FENCE: u64 = 64 << 20;
 
 impl Card {

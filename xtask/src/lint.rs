@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
 
-use crate::project::{BURN, CANDLE, Framework, Project, core_packages, step};
+use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, step};
 
 /// Run rustfmt, clippy and rustdoc, with warnings denied
 #[derive(clap::Args)]
@@ -22,6 +22,8 @@ enum Part {
     Candle,
     /// The Burn integration, with and without CUDA
     Burn,
+    /// The programs that download models
+    OnDemand,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -39,6 +41,13 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
             }
             Part::Candle => framework(&CANDLE, project),
             Part::Burn => burn(project),
+            Part::OnDemand => {
+                let selection: Vec<_> = ON_DEMAND
+                    .iter()
+                    .map(|name| format!("--package={name}"))
+                    .collect();
+                clippy(project.simulated_cargo()?, &selection)
+            }
         })?;
     }
     Ok(())
