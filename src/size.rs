@@ -117,7 +117,7 @@ impl From<u64> for Size {
 impl FromStr for Size {
     type Err = SizeError;
 
-    /// Reads what [`parse_size`] does, and percentages.
+    /// Reads what [`parse_size()`] does, and percentages.
     fn from_str(text: &str) -> Result<Self, SizeError> {
         let Some(number) = text.trim_end().strip_suffix('%') else {
             return parse_bytes(text, EXPECTED_SIZE).map(Self::bytes);
