@@ -98,11 +98,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .into_iter()
         .filter(|&threads| threads <= cores)
     {
-        row(&format!("{threads}, tallow"), side_by_side(tallow, threads));
+        row(
+            &format!("{threads}, tallow"),
+            side_by_side(tallow, threads, STEPS),
+        );
         if is_real {
             row(
                 &format!("{threads}, the driver's pool"),
-                side_by_side(Driver::tuned(cuda), threads),
+                side_by_side(Driver::tuned(cuda), threads, STEPS / 100),
             );
         }
     }
@@ -153,15 +156,17 @@ fn tail_and_host_allocations(tallow: Driver) {
 }
 
 /// By the wall clock, since waiting for a lock takes no CPU time. The best of five for the slowest.
-fn side_by_side(driver: Driver, threads: usize) -> f64 {
+fn side_by_side(driver: Driver, threads: usize, steps: usize) -> f64 {
     let start = Barrier::new(threads);
     let work = || {
-        let mut workload = warm(driver.bind(), (100, TENSORS.1));
+        let mut workload = Workload::new(driver.bind(), 100, TENSORS.1);
+        workload.make_room();
+        workload.run(steps);
         let sample = |_| {
             start.wait();
             let clock = std::time::Instant::now();
-            workload.run(STEPS);
-            clock.elapsed().as_nanos() as f64 / (2 * STEPS) as f64
+            workload.run(steps);
+            clock.elapsed().as_nanos() as f64 / (2 * steps) as f64
         };
         (0..5).map(sample).fold(f64::INFINITY, f64::min)
     };

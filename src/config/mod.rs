@@ -62,7 +62,7 @@ impl Default for Config {
         Self {
             enabled: true,
             policy: Policy {
-                slack: Size::percent(2.5),
+                slack: Size::percent(2.0),
                 headroom: None,
                 limit: None,
                 guard_pages: false,

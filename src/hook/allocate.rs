@@ -54,6 +54,8 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     let served = match (Request::new(bytes as u64, route.label()), branch) {
         (_, Some(None)) => {
             captures::count_allocation(bytes as u64);
+            // The driver may count it as unsafe beside another thread's capture.
+            let _relaxed = capture::Relaxed::new(driver);
             return call();
         }
         (None, _) if bytes == 0 => {

@@ -32,7 +32,7 @@ struct Entry {
     /// The handle that began it, and the stream if tallow serves it.
     handle: usize,
     origin: Option<KnownStream>,
-    /// Ends with the graph. Made when first needed.
+    /// Ends with the graph.
     graph: Option<Arc<Timeline>>,
 }
 
@@ -66,12 +66,16 @@ pub(super) unsafe fn begin(stream: usize, call: impl FnOnce(&Driver, usize) -> O
     route::invalidate();
     // SAFETY: the caller vouches for the stream.
     let ask = || unsafe { Capture::of(driver, stream) };
-    under_way.push(Entry {
+    let entry = under_way.push_mut(Entry {
         capture: ask().or_else(|_| ask()).ok().flatten(),
         handle: stream,
         origin,
         graph: None,
     });
+    if runtime::active().is_some() {
+        // Now, since the graph's handle may not outlive a capture that is spoilt or abandoned.
+        entry.graph(driver);
+    }
     Ok(())
 }
 

@@ -172,8 +172,17 @@ impl Card {
             let same_pool = Arc::ptr_eq(&donor.pool, &lane.pool);
             if same_pool || (may_cross_pools && (is_pressed || donor.pool.is_retired())) {
                 donor.settle();
-                if donor.lock().levels().cached >= self.abilities().granule.min(request.size()) {
-                    donors.push((donor, usable(donor, lane, may_wait)));
+                let (cached, operations) = {
+                    let cache = donor.lock();
+                    (cache.levels().cached, cache.totals.operations())
+                };
+                if cached < self.abilities().granule.min(request.size()) {
+                    continue;
+                }
+                let usable = usable(donor, lane, may_wait);
+                // A lane that is running this very moment would only have to take its pages back.
+                if is_pressed || donor.lock().totals.operations() == operations {
+                    donors.push((donor, usable));
                 }
             }
         }

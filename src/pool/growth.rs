@@ -113,7 +113,17 @@ pub(super) fn fill(
         },
     );
     let moved_bytes = moved.iter().map(|&index| idle[index].size()).sum();
-    let created = cut(lacking.saturating_sub(moved_bytes), budget);
+    // Large pages pay off by moving, and only those that replace others have shown that they will.
+    let max_page = if traded.is_empty() {
+        budget.max_page / 2
+    } else {
+        budget.max_page
+    };
+    let max_page = (max_page / budget.granule).max(1) * budget.granule;
+    let created = cut(
+        lacking.saturating_sub(moved_bytes),
+        Budget { max_page, ..budget },
+    );
     Some(Filling {
         moved,
         created,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ledger::{Levels, Totals};
+use super::ledger::{Activity, Levels, Totals};
 use super::timeline::merge_ticket;
 use super::{Account, Ticket, Timeline};
 use crate::heap::{Block, Heap, Held};
@@ -25,6 +25,7 @@ pub(super) struct Cache {
     pub(super) ceilings: Levels,
     /// The highest levels since the peaks were reset.
     pub(super) highs: Levels,
+    pub(super) activity: Activity,
     /// The fewest cached bytes since [`Card::release_unneeded`](super::Card::release_unneeded).
     pub(super) least_cached: u64,
     /// The first free that takes `totals.bytes_freed` to this also does the lane's chores.
@@ -57,6 +58,7 @@ impl Lane {
                 totals: Totals::default(),
                 ceilings: Levels::default(),
                 highs: Levels::default(),
+                activity: Activity::default(),
                 least_cached: 0,
                 chores_due: 0,
                 latest_free: 0,

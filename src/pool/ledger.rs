@@ -40,6 +40,10 @@ pub(super) struct Totals {
 }
 
 impl Totals {
+    pub(super) fn operations(&self) -> u64 {
+        self.allocations + self.frees
+    }
+
     fn add(&mut self, other: &Self) {
         self.allocations += other.allocations;
         self.frees += other.frees;
@@ -49,6 +53,25 @@ impl Totals {
             .requested_allocated
             .wrapping_add(other.requested_allocated);
         self.requested_freed = self.requested_freed.wrapping_add(other.requested_freed);
+    }
+}
+
+/// Whether a lane has been in use lately.
+#[derive(Default)]
+pub(super) struct Activity {
+    operations: u64,
+    idle_tallies: usize,
+}
+
+impl Activity {
+    fn note(&mut self, operations: u64) {
+        let is_idle = std::mem::replace(&mut self.operations, operations) == operations;
+        self.idle_tallies = if is_idle { self.idle_tallies + 1 } else { 0 };
+    }
+
+    /// A busy lane may be waiting for the ledger behind all the others.
+    fn is_busy(&self, lane_count: usize) -> bool {
+        self.idle_tallies <= lane_count
     }
 }
 
@@ -142,23 +165,43 @@ impl Ledger {
         self.pools.remove(&pool.id());
     }
 
-    /// Brings all books up to date, and deals the ceilings anew, to `first` before the others.
+    /// Brings all books up to date, and deals the ceilings anew among the lanes that are in use.
+    ///
+    /// Each first gets an even share, or two busy lanes would keep taking it all from each other.
+    /// What they do not want goes to `first`, and then to the rest.
     pub(super) fn balance(&mut self, lanes: &[Arc<Lane>], first: Option<&Lane>) {
-        self.tally(lanes);
+        let busy = self.tally(lanes);
+        if busy > 1 {
+            let share = self
+                .card
+                .spare
+                .zip(Levels::default(), |spare, _| spare / busy);
+            lanes
+                .iter()
+                .for_each(|lane| self.raise_ceilings(lane, share, lanes.len()));
+        }
         let others = lanes.iter().map(|lane| &**lane);
         let others = others.filter(|&lane| first.is_none_or(|first| !std::ptr::eq(first, lane)));
         for lane in first.into_iter().chain(others) {
-            let spare = self.card.spare.zip(self.pool(&lane.pool).spare, u64::min);
-            let mut cache = lane.lock();
-            let grant = cache
-                .highs
-                .zip(cache.ceilings, u64::saturating_sub)
-                .zip(spare, u64::min);
-            cache.ceilings = cache.ceilings.zip(grant, |ceiling, grant| ceiling + grant);
-            self.enter(&lane.pool, |book| {
-                book.spare = book.spare.zip(grant, |spare, grant| spare - grant);
-            });
+            self.raise_ceilings(lane, self.card.spare, lanes.len());
         }
+    }
+
+    /// By at most `most`, and no higher than the lane has needed them.
+    fn raise_ceilings(&mut self, lane: &Lane, most: Levels, lane_count: usize) {
+        let mut cache = lane.lock();
+        if !cache.activity.is_busy(lane_count) {
+            return;
+        }
+        let wanted = cache.highs.zip(cache.ceilings, u64::saturating_sub);
+        let bounds = [most, self.card.spare, self.pool(&lane.pool).spare];
+        let grant = bounds
+            .into_iter()
+            .fold(wanted, |grant, bound| grant.zip(bound, u64::min));
+        cache.ceilings = cache.ceilings.zip(grant, |ceiling, grant| ceiling + grant);
+        self.enter(&lane.pool, |book| {
+            book.spare = book.spare.zip(grant, |spare, grant| spare - grant);
+        });
     }
 
     /// Lowers the peaks of `pool`, or the card's, to the present.
@@ -170,8 +213,9 @@ impl Ledger {
         self.book(pool).reset_peaks();
     }
 
-    /// Adds up the lanes, and lowers each one's ceilings to its levels.
-    fn tally(&mut self, lanes: &[Arc<Lane>]) {
+    /// Adds up the lanes, and lowers each one's ceilings to its levels. Returns how many are busy.
+    fn tally(&mut self, lanes: &[Arc<Lane>]) -> u64 {
+        let mut busy = 0;
         for book in self.books() {
             book.levels = book.observed;
             book.totals = book.past;
@@ -179,6 +223,9 @@ impl Ledger {
         for lane in lanes {
             let mut cache = lane.lock();
             let levels = cache.levels();
+            let operations = cache.totals.operations();
+            cache.activity.note(operations);
+            busy += u64::from(cache.activity.is_busy(lanes.len()));
             cache.ceilings = levels;
             cache.highs = cache.highs.zip(levels, u64::max);
             self.enter(&lane.pool, |book| {
@@ -191,6 +238,7 @@ impl Ledger {
             book.spare = book.peaks.zip(book.levels, |peak, level| peak - level);
             book.high_water = book.high_water.max(book.levels.allocated);
         }
+        busy
     }
 
     pub(super) fn books(&mut self) -> impl Iterator<Item = &mut Book> {

@@ -32,6 +32,17 @@ pub fn assert_nothing_is_left(rig: &Rig) {
 }
 
 #[test]
+fn a_card_too_full_for_a_new_stream_can_still_put_a_pool_to_sleep() {
+    run(card(64 * MIB), |rig| {
+        let (pool, _weights) = load(rig, "model");
+        rig.sim.fail_every("cuStreamCreate", Code::OUT_OF_MEMORY);
+        sleep(rig, &pool).unwrap();
+        assert_eq!(rig.sim.used_bytes(0), 0);
+        rig.device.wake(&pool).unwrap();
+    });
+}
+
+#[test]
 fn two_models_take_turns_on_a_card_that_holds_one() {
     run(card(64 * MIB), |rig| {
         let first = load(rig, "first");

@@ -69,13 +69,13 @@ pub(crate) unsafe fn is_capturing(driver: &Driver, stream: usize) -> bool {
 }
 
 /// Lets this thread make any call beside a capture, until dropped.
-pub(super) struct Relaxed {
+pub(crate) struct Relaxed {
     driver: &'static Driver,
     earlier_mode: u32,
 }
 
 impl Relaxed {
-    pub(super) fn new(driver: &'static Driver) -> Outcome<Self> {
+    pub(crate) fn new(driver: &'static Driver) -> Outcome<Self> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the call swaps `mode` with the thread's.
         unsafe { driver.cuThreadExchangeStreamCaptureMode(&raw mut mode) }?;

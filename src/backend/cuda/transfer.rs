@@ -8,9 +8,10 @@ use std::ptr::NonNull;
 
 use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUstream_flags};
 
+use super::LEGACY_STREAM;
 use super::context::undo;
 use super::{Driver, output};
-use crate::backend::{Backend, Memory, Outcome};
+use crate::backend::{Backend, Memory, Outcome, Status};
 
 const HOST_PAGE: usize = 4096;
 
@@ -108,7 +109,11 @@ impl Queue {
         let _entered = backend.enter()?;
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes only to its output.
-        let stream = output(|out| unsafe { driver.cuStreamCreate(out, flags) })?;
+        let stream = match output(|out| unsafe { driver.cuStreamCreate(out, flags) }) {
+            // A stream takes memory of the card, and a full card is when pools sleep.
+            Err(Status::OUT_OF_MEMORY) => LEGACY_STREAM,
+            stream => stream?,
+        };
         Ok(Self {
             driver,
             stream,
@@ -126,8 +131,10 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours, and is not used again.
-        undo(|| unsafe { self.driver.cuStreamDestroy_v2(self.stream) });
+        if self.stream != LEGACY_STREAM {
+            // SAFETY: the stream is ours, and is not used again.
+            undo(|| unsafe { self.driver.cuStreamDestroy_v2(self.stream) });
+        }
     }
 }
 

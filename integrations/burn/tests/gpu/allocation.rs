@@ -92,7 +92,9 @@ fn holes_of_8_mib_make_a_tensor_of_400() {
         let _every_other: Vec<_> = tensors.into_iter().step_by(2).collect();
 
         zeros(400 * MIB, &device)?;
-        assert!(device.stats().reuse.pages_moved > 0);
+        // Pages whose work has ended may be cut anew instead of moved.
+        let reuse = device.stats().reuse;
+        assert!(reuse.pages_moved + reuse.pages_released > 0);
         kept.assert_unchanged();
         Ok(())
     });

@@ -4,7 +4,9 @@ use burn::prelude::Tensor;
 use tallow_burn::Device;
 use tallow_sim::Settings;
 
-use crate::support::{GIB, MIB, Marked, fill_card, live_bytes, on_card, simulated, zeros};
+use crate::support::{
+    GIB, MIB, Marked, fill_card, has_real_card, live_bytes, on_card, simulated, zeros,
+};
 
 #[test]
 fn growing_tensors_reach_the_size_of_the_card() {
@@ -68,7 +70,6 @@ fn the_largest_block_can_be_had_and_no_more() {
 fn the_probed_batch_runs_and_the_next_does_not() {
     on_card(GIB, |device| {
         let kept = Marked::new(1, 100 * MIB, &device);
-        let before = device.stats();
         let step = |batch: usize| {
             let input = Tensor::<2>::ones([batch, 5 * MIB as usize], &device);
             (input.clone().exp(), input)
@@ -79,19 +80,26 @@ fn the_probed_batch_runs_and_the_next_does_not() {
             output.slice([0..1, 0..1]).try_into_data()
         };
 
+        // A real card gives memory to the kernels at their first launch.
+        read(1)?;
+        device.empty_cache()?;
+        let before = device.stats();
+
         // Burn tells of the shortage by an error, by a panic, or not at all until a later read.
         let found = [
             device.largest_batch(1000, read)??,
             device.largest_batch(1000, |batch| anyhow::Ok(read(batch).unwrap()))??,
             device.largest_batch(1000, |batch| anyhow::Ok(step(batch)))??,
         ];
-        assert_eq!(found, [23; 3]);
+        let most = found[0];
+        assert!(most == 23 || (has_real_card() && most == 22), "{most}");
+        assert_eq!(found, [most; 3]);
         let after = device.stats();
         assert_eq!(after.allocated, before.allocated);
         assert_eq!(after.reserved, before.reserved);
 
         kept.assert_unchanged();
-        assert!(read(23).is_ok() && read(24).is_err());
+        assert!(read(most).is_ok() && read(most + 1).is_err());
         Ok(())
     });
 }
