@@ -54,7 +54,7 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
     let served = match (Request::new(bytes as u64, route.label()), branch) {
         (_, Some(None)) => {
             captures::count_allocation(bytes as u64);
-            // The driver may count it as unsafe beside another thread's capture.
+            // An H100 has refused it as unsafe while many threads were capturing.
             let _relaxed = capture::Relaxed::new(driver);
             return call();
         }

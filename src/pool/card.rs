@@ -181,7 +181,12 @@ impl Card {
     #[cold]
     pub(super) fn balance(&self, lane: &Lane) {
         let lanes = self.lanes.read();
-        self.ledger.lock().balance(&lanes, Some(lane));
+        let mut ledger = self.ledger.try_lock().unwrap_or_else(|| {
+            let mut ledger = self.ledger.lock();
+            ledger.note_collision();
+            ledger
+        });
+        ledger.balance(&lanes, Some(lane));
     }
 
     pub(super) fn lanes(&self) -> Arc<[Arc<Lane>]> {

@@ -2,6 +2,9 @@
 //!
 //! Each lane has ceilings, and their sums are at most the peaks. So no peak can move until a lane
 //! passes a ceiling, and only then are the lanes added up and the ceilings dealt anew.
+//!
+//! Many threads that run at once near the peak would do little else. When they keep colliding here,
+//! each lane gets its own high as its ceiling, and a peak is the most that any tally has seen.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,6 +12,10 @@ use std::time::Duration;
 
 use super::{Account, Lane};
 use crate::heap::Block;
+
+/// What a collision at the ledger adds to the contention; a tally takes 1 off.
+const COLLISION: u32 = 8;
+const CONTENDED: u32 = 256;
 
 /// The bytes that change on a hit or a free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -135,6 +142,7 @@ impl Book {
 pub(super) struct Ledger {
     pub(super) card: Book,
     pools: BTreeMap<u64, Book>,
+    contention: u32,
 }
 
 impl Ledger {
@@ -171,6 +179,14 @@ impl Ledger {
     /// What they do not want goes to `first`, and then to the rest.
     pub(super) fn balance(&mut self, lanes: &[Arc<Lane>], first: Option<&Lane>) {
         let busy = self.tally(lanes);
+        self.contention = self.contention.saturating_sub(1);
+        if self.contention > CONTENDED {
+            for lane in lanes {
+                let mut cache = lane.lock();
+                cache.ceilings = cache.highs;
+            }
+            return;
+        }
         if busy > 1 {
             let share = self
                 .card
@@ -185,6 +201,11 @@ impl Ledger {
         for lane in first.into_iter().chain(others) {
             self.raise_ceilings(lane, self.card.spare, lanes.len());
         }
+    }
+
+    /// To be called by a hit or a free that had to wait for the ledger.
+    pub(super) fn note_collision(&mut self) {
+        self.contention = (self.contention + COLLISION).min(2 * CONTENDED);
     }
 
     /// By at most `most`, and no higher than the lane has needed them.

@@ -15,7 +15,8 @@ use crate::backend::Outcome;
 pub struct Gauge {
     /// Now.
     pub current: u64,
-    /// The most so far.
+    /// The most so far. It is exact unless threads allocate at once at a very high rate; it may then
+    /// miss a moment at which several of them were high together.
     pub peak: u64,
 }
 
