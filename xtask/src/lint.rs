@@ -5,7 +5,7 @@ use xshell::{Cmd, cmd};
 
 use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, step};
 
-/// Run rustfmt, clippy and rustdoc, with warnings denied
+/// Run rustfmt, clippy, rustdoc and ruff, with warnings denied
 #[derive(clap::Args)]
 pub struct Args {
     /// What to check [default: everything]
@@ -24,6 +24,8 @@ enum Part {
     Burn,
     /// The programs that download models
     OnDemand,
+    /// The tests' Python. Needs pip
+    Python,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -41,6 +43,7 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
             }
             Part::Candle => framework(&CANDLE, project),
             Part::Burn => burn(project),
+            Part::Python => ruff(project),
             Part::OnDemand => {
                 let selection: Vec<_> = ON_DEMAND
                     .iter()
@@ -72,6 +75,18 @@ fn burn(project: &Project) -> anyhow::Result<()> {
     let clippy = clippy.args(BURN.without_cuda());
     clippy.args(["--", "--deny=warnings"]).run()?;
     rustdoc(project.simulated_cargo()?, &BURN.without_cuda())
+}
+
+fn ruff(project: &Project) -> anyhow::Result<()> {
+    let (shell, folder) = (&project.shell, project.target.join("ruff"));
+    if !shell.path_exists(folder.join("bin/ruff")) {
+        cmd!(
+            shell,
+            "python3 -m pip install --quiet --target {folder} ruff==0.17.8"
+        )
+        .run()?;
+    }
+    Ok(cmd!(shell, "{folder}/bin/ruff check --no-cache tests").run()?)
 }
 
 fn clippy(cargo: Cmd, selection: &[String]) -> anyhow::Result<()> {
