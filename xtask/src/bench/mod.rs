@@ -18,7 +18,7 @@ const PEERS: [(&str, &str); 4] = [
     ("rmm-pool", "RMM pool"),
     ("rmm-pool-fixed", "RMM fixed pool"),
 ];
-const SLACKS: [&str; 7] = ["0%", "1%", "2%", "5%", "10%", "20%", "50%"];
+const SLACKS: [&str; 6] = ["0%", "1%", "2%", "5%", "10%", "20%"];
 
 /// Compare tallow with PyTorch's and RMM's allocators on allocation traces. Needs no GPU
 #[derive(clap::Args)]
