@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use xshell::{Cmd, cmd};
 
-use crate::project::{Project, executable};
+use crate::project::{BURN, Project, executable};
 use toolkit::Toolkit;
 
 const NAME: &str = "tallow-pack";
@@ -52,6 +52,12 @@ pub fn run(_: &Args, project: &Project) -> anyhow::Result<()> {
         let program = executable(build.env("CARGO_TARGET_DIR", &directory), name)?;
         shell.copy_file(program, contents.join(name))?;
     }
+    // Burn compiles its kernels on the card, so the build without a toolkit has real ones there.
+    let build = project
+        .simulated_cargo()?
+        .args(["test", "--no-run", "--test=gpu"]);
+    let burn_suite = executable(build.args(BURN.with_cuda()), "gpu")?;
+    cmd!(shell, "strip {burn_suite} -o {contents}/burn").run()?;
     shell.copy_file("xtask/src/pack/run.sh", contents.join("run"))?;
 
     let archive: PathBuf = contents.with_extension("tar.gz");
