@@ -1,7 +1,6 @@
 //! The errors that the crate's functions return.
 
-use crate::hook::shim;
-use crate::{ConfigError, Status};
+use crate::{ConfigError, Location, Status, shim};
 
 /// Why tallow could not do what was asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,6 +26,7 @@ pub enum Error {
     AlreadyInstalled,
     /// There is no GPU with this ordinal.
     #[error("there is no GPU {ordinal}: the driver sees {count}")]
+    #[non_exhaustive]
     NoDevice {
         /// The ordinal asked for.
         ordinal: usize,
@@ -50,9 +50,9 @@ pub enum Error {
         /// The pool's name.
         pool: String,
         /// The pool's device.
-        owner: crate::Location,
+        owner: Location,
         /// The device that it was used with.
-        device: crate::Location,
+        device: Location,
     },
     /// The framework's scopes are device-wide, and another thread is in one.
     #[error(
@@ -62,7 +62,7 @@ pub enum Error {
     #[non_exhaustive]
     ScopeInUse {
         /// The device.
-        device: crate::Location,
+        device: Location,
     },
     /// A handle was used after its [`Scope`](crate::Scope) had ended.
     #[error("the value was dropped when its scope ended")]
@@ -98,7 +98,7 @@ pub enum Error {
     HostMemory(u64),
     /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
     #[error("tallow does not manage the memory of {0}")]
-    NotManaged(crate::Location),
+    NotManaged(Location),
     /// The trace file cannot be written.
     #[error("cannot write the trace {path:?}: {reason}")]
     #[non_exhaustive]

@@ -11,15 +11,18 @@ mod heap;
 mod hook;
 mod host;
 mod install;
+mod location;
 mod machine;
 pub mod plan;
 mod pool;
 mod report;
 mod safeguard;
+#[doc(hidden)]
+pub mod shim;
 mod size;
 mod sync;
 
-pub use adapter::{Adapter, ByOrdinal, Location, StreamAdapter};
+pub use adapter::{Adapter, ByOrdinal, StreamAdapter};
 pub use arena::{FixedArena, Region};
 pub use backend::Status;
 pub use buffer::{Buffer, Element, PinnedBuffer};
@@ -31,11 +34,12 @@ pub use device::{
 };
 pub use error::Error;
 #[doc(hidden)]
-pub use hook::{entries, entries::entry_points, shim};
+pub use hook::{entries, entries::entry_points};
 pub use host::HostAllocator;
 #[doc(hidden)]
 pub use install::install_preloaded;
 pub use install::{check, install};
+pub use location::Location;
 pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, SleepError, Stats};
 pub use report::{
     Breakdown, Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace,

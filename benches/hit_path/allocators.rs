@@ -2,10 +2,10 @@
 
 use tallow_sim::cuda::{Cuda, Stream};
 
-use crate::heap::{ALIGNMENT, Arena, Heap, Request};
+use crate::heap::{ALIGNMENT, Heap, Request, Zone};
 use crate::workload::Allocator;
 
-const ARENA_BYTES: u64 = 64 << 30;
+const HEAP_BYTES: u64 = 64 << 30;
 const RELEASE_THRESHOLD: u32 = 4;
 
 /// `offset-allocator`: a heap in offsets, with no lock, stream, address lookup or statistics.
@@ -13,7 +13,7 @@ pub struct Floor(offset_allocator::Allocator);
 
 impl Floor {
     pub fn new() -> Self {
-        let units = (ARENA_BYTES / ALIGNMENT) as u32;
+        let units = (HEAP_BYTES / ALIGNMENT) as u32;
         Self(offset_allocator::Allocator::with_max_allocs(
             units, 3_000_000,
         ))
@@ -37,8 +37,8 @@ pub struct BareHeap(Heap);
 impl BareHeap {
     pub fn new() -> Self {
         let mut heap = Heap::new();
-        heap.add(Arena::Small, ARENA_BYTES..2 * ARENA_BYTES, 0);
-        heap.add(Arena::Large, 2 * ARENA_BYTES..3 * ARENA_BYTES, 0);
+        heap.add(Zone::Small, HEAP_BYTES..2 * HEAP_BYTES, 0);
+        heap.add(Zone::Large, 2 * HEAP_BYTES..3 * HEAP_BYTES, 0);
         Self(heap)
     }
 }

@@ -7,7 +7,6 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::Size;
-use crate::pool::Policy;
 pub(crate) use reports::Reports;
 
 const VARIABLE: &str = "TALLOW_CONF";
@@ -38,6 +37,17 @@ pub struct Config {
     pub(crate) observe_only: bool,
     pub(crate) reports: Reports,
     pub(crate) release_idle_after: Option<Duration>,
+}
+
+/// The settings that steer a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Policy {
+    /// How far a pool may grow past its most allocated bytes before it moves pages instead.
+    pub(crate) slack: Size,
+    /// How much of the card idle pages must leave free.
+    pub(crate) headroom: Option<Size>,
+    pub(crate) limit: Option<Size>,
+    pub(crate) guard_pages: bool,
 }
 
 /// How tallow learns that a stream is being captured into a CUDA graph.

@@ -249,6 +249,9 @@ impl<A: Adapter> Device<A> {
     /// tensors, and returns whether to try again. It runs on the allocating thread, under none of
     /// tallow's locks. On the CPU it never runs, since tallow refuses nothing there.
     ///
+    /// With a framework that [allocates on a thread of its own](Adapter::SCOPES_ARE_DEVICE_WIDE),
+    /// as Burn does, that is the framework's thread, and the callback must not touch tensors.
+    ///
     /// # Errors
     ///
     /// If tallow does not manage the device.

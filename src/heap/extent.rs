@@ -3,27 +3,27 @@
 use std::ops::Range;
 
 use super::node::{Node, NodeId, State};
-use super::{Arena, Block, FreeBlock, Heap, Held, MAX_BYTES};
+use super::{Block, FreeBlock, Heap, Held, MAX_BYTES, Zone};
 
 impl Heap {
     /// Takes in `range`, which it must not manage yet, as free since `epoch`.
-    pub(crate) fn add(&mut self, arena: Arena, range: Range<u64>, epoch: u64) {
-        let id = self.fill_gap(arena, range);
+    pub(crate) fn add(&mut self, zone: Zone, range: Range<u64>, epoch: u64) {
+        let id = self.fill_gap(zone, range);
         self.release(Held(id), epoch);
     }
 
     /// Like [`Self::add`], for memory that no block may share with its neighbours. A heap gets
     /// all of its ranges this way or none, and gives each back whole.
-    pub(crate) fn add_apart(&mut self, arena: Arena, range: Range<u64>, epoch: u64) {
-        let wall = Node::new(State::Wall, arena, range.start..range.start);
-        let id = self.fill_gap(arena, range);
+    pub(crate) fn add_apart(&mut self, zone: Zone, range: Range<u64>, epoch: u64) {
+        let wall = Node::new(State::Wall, zone, range.start..range.start);
+        let id = self.fill_gap(zone, range);
         self.nodes.insert_below(id, wall);
         self.release(Held(id), epoch);
     }
 
     /// Takes in `block`, whose addresses it must not manage yet, as live.
-    pub(crate) fn add_live(&mut self, arena: Arena, block: &Block) {
-        let id = self.fill_gap(arena, block.address..block.address + block.size);
+    pub(crate) fn add_live(&mut self, zone: Zone, block: &Block) {
+        let id = self.fill_gap(zone, block.address..block.address + block.size);
         let node = &mut self.nodes[id];
         (node.state, node.stamp, node.label) = (State::Live, block.requested, block.label);
         self.live.insert(&mut self.nodes, id);
@@ -53,17 +53,17 @@ impl Heap {
         }
     }
 
-    /// For each stretch of `arena` that ends at a gap, the free bytes at its end: none, if its
+    /// For each stretch of `zone` that ends at a gap, the free bytes at its end: none, if its
     /// last block is in use.
-    pub(crate) fn ends(&self, arena: Arena) -> impl Iterator<Item = FreeBlock> {
+    pub(crate) fn ends(&self, zone: Zone) -> impl Iterator<Item = FreeBlock> {
         self.gaps.iter().filter_map(move |(&end, &gap)| {
             let last = &self.nodes[self.nodes[gap].below];
             match last.state {
-                _ if last.arena != arena => None,
+                _ if last.zone != zone => None,
                 State::Free => Some(FreeBlock::from(last)),
                 State::Live | State::Held => Some(FreeBlock {
                     range: end..end,
-                    arena,
+                    zone,
                     epoch: 0,
                 }),
                 State::Gap | State::Wall => None,
@@ -72,7 +72,7 @@ impl Heap {
     }
 
     /// Replaces part of a gap with a held block.
-    fn fill_gap(&mut self, arena: Arena, range: Range<u64>) -> NodeId {
+    fn fill_gap(&mut self, zone: Zone, range: Range<u64>) -> NodeId {
         let (_, &gap) = self
             .gaps
             .range(..=range.start)
@@ -85,7 +85,7 @@ impl Heap {
 
         self.gaps.remove(&whole.start);
         self.insert_gap(gap, whole.start..range.start);
-        let block = Node::new(State::Held, arena, range.clone());
+        let block = Node::new(State::Held, zone, range.clone());
         let id = self.nodes.insert_below(gap, block);
         self.insert_gap(gap, range.end..whole.end);
         self.nodes.remove(gap);
@@ -131,7 +131,7 @@ impl Heap {
 
     fn insert_gap(&mut self, above: NodeId, range: Range<u64>) {
         if !range.is_empty() {
-            let gap = Node::new(State::Gap, Arena::Large, range);
+            let gap = Node::new(State::Gap, Zone::Large, range);
             self.gaps
                 .insert(gap.address, self.nodes.insert_below(above, gap));
         }

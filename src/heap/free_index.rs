@@ -1,7 +1,7 @@
 //! Free blocks by size: a list for each bucket, under two levels of bitmaps.
 
-use super::Arena;
-use super::bucket::{BUCKETS, Bucket, ROWS, ROWS_PER_ARENA};
+use super::Zone;
+use super::bucket::{BUCKETS, Bucket, ROWS, ROWS_PER_ZONE};
 use super::node::{Node, NodeId, Nodes};
 
 pub(super) struct FreeIndex {
@@ -24,8 +24,8 @@ impl FreeIndex {
     /// A block of at least `size` bytes, in constant time. Of the bucket that holds both smaller
     /// and larger blocks it tries only the one freed last.
     #[inline]
-    pub(super) fn find(&self, nodes: &Nodes, arena: Arena, size: u64) -> Option<NodeId> {
-        let bucket = Bucket::of(arena, size);
+    pub(super) fn find(&self, nodes: &Nodes, zone: Zone, size: u64) -> Option<NodeId> {
+        let bucket = Bucket::of(zone, size);
         let head = self.heads[bucket.index()];
         if nodes[head].size >= size {
             return Some(head);
@@ -37,10 +37,10 @@ impl FreeIndex {
     pub(super) fn blocks_from<'a>(
         &'a self,
         nodes: &'a Nodes,
-        arena: Arena,
+        zone: Zone,
         size: u64,
     ) -> impl Iterator<Item = (NodeId, &'a Node)> {
-        std::iter::successors(Some(Bucket::of(arena, size)), |&bucket| {
+        std::iter::successors(Some(Bucket::of(zone, size)), |&bucket| {
             self.next_in_use(bucket)
         })
         .flat_map(|bucket| nodes.list(self.heads[bucket.index()]))
@@ -48,7 +48,7 @@ impl FreeIndex {
 
     #[inline]
     pub(super) fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
-        let bucket = Bucket::of(nodes[id].arena, nodes[id].size);
+        let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
         self.link(nodes, id, bucket);
     }
 
@@ -74,7 +74,7 @@ impl FreeIndex {
     /// Files a block anew after its size has changed.
     #[inline(always)]
     pub(super) fn resized(&mut self, nodes: &mut Nodes, id: NodeId) {
-        let bucket = Bucket::of(nodes[id].arena, nodes[id].size);
+        let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
         if bucket != nodes[id].bucket {
             self.remove(nodes, id);
             self.link(nodes, id, bucket);
@@ -93,7 +93,7 @@ impl FreeIndex {
         self.rows |= 1 << bucket.row();
     }
 
-    /// The first bucket after `bucket`, in the same arena, that has a block.
+    /// The first bucket after `bucket`, in the same zone, that has a block.
     #[inline]
     fn next_in_use(&self, bucket: Bucket) -> Option<Bucket> {
         let row = bucket.row();
@@ -101,8 +101,8 @@ impl FreeIndex {
         if later_columns != 0 {
             return Some(Bucket::at(row, later_columns.trailing_zeros() as usize));
         }
-        let arena_rows = u64::from(u32::MAX) << (row / ROWS_PER_ARENA * ROWS_PER_ARENA);
-        let later_rows = self.rows & arena_rows & (!1 << row);
+        let zone_rows = u64::from(u32::MAX) << (row / ROWS_PER_ZONE * ROWS_PER_ZONE);
+        let later_rows = self.rows & zone_rows & (!1 << row);
         (later_rows != 0).then(|| {
             let row = later_rows.trailing_zeros() as usize;
             Bucket::at(row, self.columns[row].trailing_zeros() as usize)
@@ -127,7 +127,7 @@ impl FreeIndex {
                     assert_eq!(node.state, super::node::State::Free);
                     assert_eq!(node.list_previous, previous);
                     assert_eq!(node.bucket, bucket);
-                    assert_eq!(Bucket::of(node.arena, node.size), bucket);
+                    assert_eq!(Bucket::of(node.zone, node.size), bucket);
                     previous = id;
                     count += 1;
                 }

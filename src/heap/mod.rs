@@ -29,17 +29,17 @@ use node::{Node, NodeId, Nodes, State};
 pub(crate) const ALIGNMENT: u64 = 512;
 /// The most bytes that a heap, and so one block, may have: 16 TiB.
 pub(crate) const MAX_BYTES: u64 = 1 << 44;
-/// The largest request that the small arena serves.
+/// The largest request that the small zone serves.
 pub(crate) const MAX_SMALL: u64 = 1 << 20;
 
 /// Small blocks live apart, so that one of them never splits the room that a large one needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Arena {
+pub(crate) enum Zone {
     Small,
     Large,
 }
 
-impl Arena {
+impl Zone {
     pub(crate) const ALL: [Self; 2] = [Self::Small, Self::Large];
 }
 
@@ -70,16 +70,6 @@ impl Request {
         (self.bytes + ALIGNMENT - 1) & !(ALIGNMENT - 1)
     }
 
-    /// The block that it is if somebody else has served it.
-    pub(crate) fn served_at(self, address: u64) -> Block {
-        Block {
-            address,
-            size: self.size(),
-            requested: self.bytes,
-            label: self.label,
-        }
-    }
-
     /// The block that it gets at `address`.
     pub(crate) fn at(self, address: u64) -> Block {
         Block {
@@ -91,11 +81,11 @@ impl Request {
     }
 
     #[inline]
-    pub(crate) fn arena(self) -> Arena {
+    pub(crate) fn zone(self) -> Zone {
         if self.bytes <= MAX_SMALL {
-            Arena::Small
+            Zone::Small
         } else {
-            Arena::Large
+            Zone::Large
         }
     }
 }
@@ -113,7 +103,7 @@ pub(crate) struct Block {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct FreeBlock {
     pub(crate) range: Range<u64>,
-    pub(crate) arena: Arena,
+    pub(crate) zone: Zone,
     /// The latest epoch in which any of its bytes were freed.
     pub(crate) epoch: u64,
 }
@@ -124,7 +114,7 @@ pub(crate) struct FreeBlock {
 pub(crate) struct Held(NodeId);
 
 pub(crate) struct Heap {
-    /// Tile the whole address space. No two free neighbours share an arena.
+    /// Tile the whole address space. No two free neighbours share a zone.
     nodes: Nodes,
     free: FreeIndex,
     live: LiveIndex,
@@ -137,7 +127,7 @@ impl Heap {
     /// A heap with nothing to hand out.
     pub(crate) fn new() -> Self {
         let mut nodes = Nodes::new();
-        let everything = Node::new(State::Gap, Arena::Large, 0..u64::MAX);
+        let everything = Node::new(State::Gap, Zone::Large, 0..u64::MAX);
         let gap = nodes.insert_below(NodeId::END, everything);
         Self {
             nodes,
@@ -159,20 +149,20 @@ impl Heap {
     pub(crate) fn allocate(&mut self, request: Request) -> Option<Block> {
         let id = self
             .free
-            .find(&self.nodes, request.arena(), request.size())?;
+            .find(&self.nodes, request.zone(), request.size())?;
         Some(self.hand_out(id, request))
     }
 
-    /// Overlooks no free block of `arena` whose epoch is at most `epoch`. Linear at worst.
+    /// Overlooks no free block of `zone` whose epoch is at most `epoch`. Linear at worst.
     pub(crate) fn allocate_thoroughly(
         &mut self,
         request: Request,
-        arena: Arena,
+        zone: Zone,
         epoch: u64,
     ) -> Option<Block> {
         let (id, _) = self
             .free
-            .blocks_from(&self.nodes, arena, request.size())
+            .blocks_from(&self.nodes, zone, request.size())
             .find(|(_, node)| node.size >= request.size() && node.stamp <= epoch)?;
         Some(self.hand_out(id, request))
     }
@@ -194,21 +184,18 @@ impl Heap {
     #[inline]
     pub(crate) fn release(&mut self, Held(id): Held, epoch: u64) {
         let Node {
-            below,
-            above,
-            arena,
-            ..
+            below, above, zone, ..
         } = self.nodes[id];
         self.nodes[id].stamp = epoch;
         // A free neighbour absorbs the block, since it often stays in its bucket.
-        let survivor = if self.nodes[above].is_free_in(arena) {
+        let survivor = if self.nodes[above].is_free_in(zone) {
             self.absorb(above, id);
-            if self.nodes[below].is_free_in(arena) {
+            if self.nodes[below].is_free_in(zone) {
                 self.free.remove(&mut self.nodes, below);
                 self.absorb(above, below);
             }
             above
-        } else if self.nodes[below].is_free_in(arena) {
+        } else if self.nodes[below].is_free_in(zone) {
             self.absorb(below, id);
             below
         } else {
@@ -241,9 +228,9 @@ impl Heap {
     }
 
     fn free_nodes(&self, size: u64) -> impl Iterator<Item = (NodeId, &Node)> {
-        Arena::ALL
+        Zone::ALL
             .into_iter()
-            .flat_map(move |arena| self.free.blocks_from(&self.nodes, arena, size))
+            .flat_map(move |zone| self.free.blocks_from(&self.nodes, zone, size))
             .filter(move |(_, node)| node.size >= size)
     }
 
@@ -252,7 +239,7 @@ impl Heap {
     fn hand_out(&mut self, id: NodeId, request: Request) -> Block {
         let size = request.size();
         let source = &mut self.nodes[id];
-        let (address, arena) = (source.address, source.arena);
+        let (address, zone) = (source.address, source.zone);
         let live = if source.size == size {
             source.state = State::Live;
             self.free.remove(&mut self.nodes, id);
@@ -261,7 +248,7 @@ impl Heap {
             source.address += size;
             source.size -= size;
             self.free.resized(&mut self.nodes, id);
-            let front = Node::new(State::Live, arena, address..address + size);
+            let front = Node::new(State::Live, zone, address..address + size);
             self.nodes.insert_below(id, front)
         };
         let node = &mut self.nodes[live];
@@ -304,7 +291,7 @@ impl From<&Node> for FreeBlock {
     fn from(node: &Node) -> Self {
         Self {
             range: node.range(),
-            arena: node.arena,
+            zone: node.zone,
             epoch: node.stamp,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::Arena;
+use super::Zone;
 use super::bucket::Bucket;
 
 /// The position of a [`Node`] in [`Nodes`].
@@ -41,11 +41,11 @@ pub(super) struct Node {
     pub(super) label: u32,
     pub(super) bucket: Bucket,
     pub(super) state: State,
-    pub(super) arena: Arena,
+    pub(super) zone: Zone,
 }
 
 impl Node {
-    pub(super) fn new(state: State, arena: Arena, range: Range<u64>) -> Self {
+    pub(super) fn new(state: State, zone: Zone, range: Range<u64>) -> Self {
         Self {
             address: range.start,
             size: range.end - range.start,
@@ -57,7 +57,7 @@ impl Node {
             label: 0,
             bucket: Bucket::default(),
             state,
-            arena,
+            zone,
         }
     }
 
@@ -67,8 +67,8 @@ impl Node {
     }
 
     #[inline]
-    pub(super) fn is_free_in(&self, arena: Arena) -> bool {
-        (self.state == State::Free) & (self.arena == arena)
+    pub(super) fn is_free_in(&self, zone: Zone) -> bool {
+        (self.state == State::Free) & (self.zone == zone)
     }
 }
 
@@ -81,7 +81,7 @@ pub(super) struct Nodes {
 impl Nodes {
     pub(super) fn new() -> Self {
         Self {
-            nodes: vec![Node::new(State::Wall, Arena::Large, 0..0)],
+            nodes: vec![Node::new(State::Wall, Zone::Large, 0..0)],
             spare: NodeId::END,
         }
     }
@@ -141,7 +141,7 @@ impl Nodes {
             self.nodes.reserve_exact(count / 4 + 64);
         }
         self.spare = NodeId(u32::try_from(count).expect("a heap has fewer than 2^32 blocks"));
-        self.nodes.push(Node::new(State::Wall, Arena::Large, 0..0));
+        self.nodes.push(Node::new(State::Wall, Zone::Large, 0..0));
     }
 }
 

@@ -1,10 +1,10 @@
 //! Changes the size of a block without moving it.
 
 use super::node::{Node, State};
-use super::{Arena, Block, Heap, Held, Request};
+use super::{Block, Heap, Held, Request, Zone};
 
 impl Heap {
-    /// Makes the live block at `address` serve `request`, if that is of its arena and the bytes
+    /// Makes the live block at `address` serve `request`, if that is of its zone and the bytes
     /// after it are free. What it gives up is free as of `epoch`. Returns the block as it was and
     /// as it is. Constant time.
     pub(crate) fn resize(
@@ -17,18 +17,18 @@ impl Heap {
         let (old, size) = (self.nodes[id], request.size());
         let next = self.nodes[old.above];
         let room = old.size
-            + if next.is_free_in(old.arena) {
+            + if next.is_free_in(old.zone) {
                 next.size
             } else {
                 0
             };
-        if request.arena() != old.arena || size > room {
+        if request.zone() != old.zone || size > room {
             self.live.insert(&mut self.nodes, id);
             return None;
         }
 
         if size < old.size {
-            let tail = Node::new(State::Held, old.arena, address + size..old.range().end);
+            let tail = Node::new(State::Held, old.zone, address + size..old.range().end);
             let tail = self.nodes.insert_below(old.above, tail);
             self.release(Held(tail), epoch);
         } else if size > old.size && size < room {
@@ -45,14 +45,14 @@ impl Heap {
         Some((Block::from(&old), Block::from(&self.nodes[id])))
     }
 
-    /// Where the heap ends after the live block of `arena` at `address`, if only free bytes of that
-    /// arena lie between.
-    pub(crate) fn open_end(&self, address: u64, arena: Arena) -> Option<u64> {
+    /// Where the heap ends after the live block of `zone` at `address`, if only free bytes of that
+    /// zone lie between.
+    pub(crate) fn open_end(&self, address: u64, zone: Zone) -> Option<u64> {
         let (&end, &gap) = self.gaps.range(address..).next()?;
         let mut last = &self.nodes[self.nodes[gap].below];
-        if last.is_free_in(arena) {
+        if last.is_free_in(zone) {
             last = &self.nodes[last.below];
         }
-        (last.state == State::Live && last.arena == arena && last.address == address).then_some(end)
+        (last.state == State::Live && last.zone == zone && last.address == address).then_some(end)
     }
 }

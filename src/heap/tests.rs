@@ -17,7 +17,7 @@ impl Heap {
             assert_eq!(node.size == 0, node.state == State::Wall);
             match node.state {
                 State::Free => {
-                    assert!(!below.is_free_in(node.arena), "free neighbours merge");
+                    assert!(!below.is_free_in(node.zone), "free neighbours merge");
                     free += 1;
                 }
                 State::Live => live += 1,
@@ -43,20 +43,20 @@ impl Heap {
 }
 
 const BASE: u64 = 1 << 30;
-/// Coarse, so that a few hundred cells span both arenas' sizes.
+/// Coarse, so that a few hundred cells span both zones' sizes.
 const CELL: u64 = 128 << 10;
 const CELLS: usize = 192;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Cell {
     Outside,
-    Free(Arena, u64),
-    Used(Arena),
+    Free(Zone, u64),
+    Used(Zone),
 }
 
 #[derive(Clone, Debug)]
 enum Step {
-    Add(Arena, usize, usize),
+    Add(Zone, usize, usize),
     Withdraw(usize, usize),
     Allocate(u64, bool),
     Resize(usize, u64),
@@ -79,15 +79,15 @@ fn cells(range: Range<u64>) -> Range<usize> {
 }
 
 impl Shadow {
-    fn free_runs(&self) -> Vec<(Arena, Range<usize>)> {
-        let mut runs: Vec<(Arena, Range<usize>)> = Vec::new();
+    fn free_runs(&self) -> Vec<(Zone, Range<usize>)> {
+        let mut runs: Vec<(Zone, Range<usize>)> = Vec::new();
         for (index, cell) in self.cells.iter().enumerate() {
-            let &Cell::Free(arena, _) = cell else {
+            let &Cell::Free(zone, _) = cell else {
                 continue;
             };
             match runs.last_mut() {
-                Some((last, run)) if *last == arena && run.end == index => run.end += 1,
-                _ => runs.push((arena, index..index + 1)),
+                Some((last, run)) if *last == zone && run.end == index => run.end += 1,
+                _ => runs.push((zone, index..index + 1)),
             }
         }
         runs
@@ -95,12 +95,12 @@ impl Shadow {
 
     fn apply(&mut self, heap: &mut Heap, step: Step, epoch: u64) {
         match step {
-            Step::Add(arena, start, most) => {
+            Step::Add(zone, start, most) => {
                 let outside = self.cells[start..].iter().take(most);
                 let run = start..start + outside.take_while(|&&c| c == Cell::Outside).count();
                 if !run.is_empty() {
-                    heap.add(arena, addresses(run.clone()), epoch);
-                    self.cells[run].fill(Cell::Free(arena, epoch));
+                    heap.add(zone, addresses(run.clone()), epoch);
+                    self.cells[run].fill(Cell::Free(zone, epoch));
                 }
             }
             Step::Withdraw(start, stride) => {
@@ -127,8 +127,8 @@ impl Shadow {
                 assert!(heap.hold(block.address).is_none());
                 heap.release(held, epoch);
                 for cell in &mut self.cells[cells(block.address..block.address + block.size)] {
-                    let Cell::Used(arena) = *cell else { panic!() };
-                    *cell = Cell::Free(arena, epoch);
+                    let Cell::Used(zone) = *cell else { panic!() };
+                    *cell = Cell::Free(zone, epoch);
                 }
             }
             Step::FreeWild(address) => {
@@ -141,22 +141,21 @@ impl Shadow {
 
     fn allocate(&mut self, heap: &mut Heap, bytes: u64, thoroughly: bool) {
         let request = Request::new(bytes, 7).unwrap();
-        let (arena, size) = (request.arena(), request.size());
+        let (zone, size) = (request.zone(), request.size());
         let (block, sure_fit) = if thoroughly {
-            (heap.allocate_thoroughly(request, arena, u64::MAX), size)
+            (heap.allocate_thoroughly(request, zone, u64::MAX), size)
         } else {
             (heap.allocate(request), size + size / 32 + 1)
         };
         let Some(block) = block else {
-            let fits =
-                |(a, run): &(_, Range<_>)| *a == arena && run.len() as u64 * CELL >= sure_fit;
+            let fits = |(a, run): &(_, Range<_>)| *a == zone && run.len() as u64 * CELL >= sure_fit;
             assert!(!self.free_runs().iter().any(fits), "{bytes} bytes fit");
             return;
         };
         assert_eq!((block.size, block.requested, block.label), (size, bytes, 7));
         for cell in &mut self.cells[cells(block.address..block.address + size)] {
-            assert!(matches!(*cell, Cell::Free(a, _) if a == arena));
-            *cell = Cell::Used(arena);
+            assert!(matches!(*cell, Cell::Free(a, _) if a == zone));
+            *cell = Cell::Used(zone);
         }
         self.live.push(block);
     }
@@ -165,9 +164,9 @@ impl Shadow {
         let (old, request) = (self.live[index], Request::new(bytes, 8).unwrap());
         let was = cells(old.address..old.address + old.size);
         let wanted = cells(old.address..old.address + request.size());
-        let arena = request.arena();
-        let is_free = |cell| matches!(self.cells.get(cell), Some(Cell::Free(a, _)) if *a == arena);
-        let fits = self.cells[was.start] == Cell::Used(arena) && (was.end..wanted.end).all(is_free);
+        let zone = request.zone();
+        let is_free = |cell| matches!(self.cells.get(cell), Some(Cell::Free(a, _)) if *a == zone);
+        let fits = self.cells[was.start] == Cell::Used(zone) && (was.end..wanted.end).all(is_free);
         let new = Block {
             size: request.size(),
             requested: bytes,
@@ -179,8 +178,8 @@ impl Shadow {
             fits.then_some((old, new))
         );
         if fits {
-            self.cells[was].fill(Cell::Free(arena, epoch));
-            self.cells[wanted].fill(Cell::Used(arena));
+            self.cells[was].fill(Cell::Free(zone, epoch));
+            self.cells[wanted].fill(Cell::Used(zone));
             self.live[index] = new;
         }
     }
@@ -190,7 +189,7 @@ impl Shadow {
         free.sort_by_key(|block| block.range.start);
         let runs: Vec<_> = free
             .iter()
-            .map(|b| (b.arena, cells(b.range.clone())))
+            .map(|b| (b.zone, cells(b.range.clone())))
             .collect();
         assert_eq!(runs, self.free_runs());
         for block in free {
@@ -205,11 +204,11 @@ impl Shadow {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let arena = prop_oneof![Just(Arena::Small), Just(Arena::Large)];
+    let zone = prop_oneof![Just(Zone::Small), Just(Zone::Large)];
     let bytes =
         (prop_oneof![1..9u64, 9..80u64], 0..ALIGNMENT).prop_map(|(n, less)| n * CELL - less);
     prop_oneof![
-        3 => (arena, 0..CELLS, 1..96usize).prop_map(|(a, at, most)| Step::Add(a, at, most)),
+        3 => (zone, 0..CELLS, 1..96usize).prop_map(|(a, at, most)| Step::Add(a, at, most)),
         1 => (0..CELLS, 1..4usize).prop_map(|(at, stride)| Step::Withdraw(at, stride)),
         3 => (any::<usize>(), bytes.clone()).prop_map(|(which, to)| Step::Resize(which, to)),
         6 => (bytes, any::<bool>()).prop_map(|(bytes, all)| Step::Allocate(bytes, all)),
@@ -241,7 +240,7 @@ proptest! {
 #[test]
 fn many_blocks_are_found_again_and_merge_into_one() {
     let mut heap = Heap::new();
-    heap.add(Arena::Small, BASE..BASE + 5000 * ALIGNMENT, 0);
+    heap.add(Zone::Small, BASE..BASE + 5000 * ALIGNMENT, 0);
     let request = Request::new(1, 0).unwrap();
     let blocks: Vec<_> = std::iter::from_fn(|| heap.allocate(request)).collect();
     assert_eq!(blocks.len(), 5000);
@@ -263,7 +262,7 @@ fn ranges_added_apart_never_merge() {
     let mut heap = Heap::new();
     let ranges = [16..32, 0..16, 32..48].map(addresses);
     for range in ranges.clone() {
-        heap.add_apart(Arena::Large, range, 0);
+        heap.add_apart(Zone::Large, range, 0);
     }
     heap.check();
     assert!(heap.allocate(Request::new(17 * CELL, 0).unwrap()).is_none());
@@ -277,11 +276,11 @@ fn ranges_added_apart_never_merge() {
 #[test]
 fn a_thorough_search_skips_blocks_freed_too_late() {
     let mut heap = Heap::new();
-    heap.add(Arena::Large, addresses(0..16), 5);
-    heap.add(Arena::Large, addresses(20..60), 3);
+    heap.add(Zone::Large, addresses(0..16), 5);
+    heap.add(Zone::Large, addresses(20..60), 3);
     let request = Request::new(16 * CELL, 0).unwrap();
-    assert!(heap.allocate_thoroughly(request, Arena::Large, 2).is_none());
-    let block = heap.allocate_thoroughly(request, Arena::Large, 4).unwrap();
+    assert!(heap.allocate_thoroughly(request, Zone::Large, 2).is_none());
+    let block = heap.allocate_thoroughly(request, Zone::Large, 4).unwrap();
     assert_eq!(block.address, addresses(20..60).start);
 }
 

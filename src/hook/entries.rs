@@ -4,10 +4,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::shim::EntryPoint;
 use super::{allocate, captures, contexts, driver_pools, events, forward, peers, streams, waits};
 use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM};
 use crate::backend::{Outcome, Status};
+use crate::shim::EntryPoint;
 
 /// Calls `$callback!` with an item `fn NAME(ARGUMENT: TYPE, ..) = BODY;` for each entry point.
 /// Each returns a `u32`. The bodies mean something only inside tallow.

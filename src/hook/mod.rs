@@ -2,7 +2,7 @@
 //!
 //! Neither candle nor Burn lets a program choose its allocator, so tallow stands at the driver's
 //! door. There is one table of [`entries`] and three ways in: linked symbols ([`crate::link!`]), a
-//! [`shim`] for a driver that is opened at run time, and the preload library. Until tallow is
+//! [shim](crate::shim) for a driver that is opened at run time, and the preload library. Until tallow is
 //! installed, the entry points only keep track of streams and hand every call on.
 
 mod allocate;
@@ -22,7 +22,6 @@ mod peers;
 pub(crate) mod pinned;
 pub(crate) mod route;
 pub(crate) mod runtime;
-pub mod shim;
 mod simulator;
 pub(crate) mod streams;
 mod sweeper;

@@ -41,7 +41,7 @@ pub(super) unsafe fn allocate(
     match (outcome, Request::new(bytes as u64, choice::label_on(card))) {
         (Ok(()), Some(request)) => {
             // SAFETY: the call has written it.
-            let block = request.served_at(unsafe { *address });
+            let block = request.at(unsafe { *address });
             let mut blocks = BLOCKS.lock();
             // A block that was there before has been freed behind tallow's back.
             if let Some((card, earlier)) = blocks.insert(block.address, (card, block)) {

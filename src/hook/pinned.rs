@@ -6,8 +6,9 @@ use super::route;
 use super::runtime::Runtime;
 use crate::backend::cuda::PinnedBackend;
 use crate::backend::{Outcome, Status};
+use crate::config::Policy;
 use crate::heap::{MAX_BYTES, Request};
-use crate::pool::{Card, Failure, Lane, Policy, Timeline};
+use crate::pool::{Card, Failure, Lane, Timeline};
 use crate::{Size, machine};
 
 pub(crate) struct PinnedCard {

@@ -11,11 +11,12 @@ use once_cell::sync::OnceCell;
 use super::choice::Choices;
 use super::entries::entry_points;
 use super::pinned::PinnedCard;
-use super::{route, shim, simulator, sweeper};
+use super::{route, simulator, sweeper};
 use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture, peers};
 use crate::backend::{Backend, Outcome, Status};
-use crate::pool::{Card, Observer, Policy};
-use crate::{Captures, Config, Error, Size};
+use crate::config::Policy;
+use crate::pool::{Card, Observer};
+use crate::{Captures, Config, Error, Size, shim};
 
 pub(crate) const MAX_DEVICES: usize = 64;
 

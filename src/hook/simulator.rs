@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use super::graph_pool;
-use super::shim::driver_symbol;
 use crate::pool::{Account, Card, Event, Observer};
+use crate::shim::driver_symbol;
 
 struct RaceDetector {
     begin: extern "C" fn(address: u64, bytes: u64),

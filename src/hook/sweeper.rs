@@ -4,7 +4,8 @@ use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
-use super::{runtime, shim};
+use super::runtime;
+use crate::shim;
 use crate::sync::Mutex;
 
 /// Held during a sweep, so that none is under way while the driver shuts down.

@@ -12,9 +12,10 @@ use super::allocator::Contents;
 use super::deferred::Deferred;
 use super::fork;
 use crate::backend::host::HostBackend;
+use crate::config::Policy;
 use crate::heap::{ALIGNMENT, Request};
 use crate::hook::route;
-use crate::pool::{Card, Lane, Policy, Timeline};
+use crate::pool::{Card, Lane, Timeline};
 use crate::sync::Inside;
 use crate::{Config, ConfigError, machine};
 

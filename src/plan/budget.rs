@@ -60,6 +60,7 @@ fn serialize_lossily<S: serde::Serializer>(
 
 /// What budgets need to know about a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Card {
     /// The bytes that can be had now.
     pub free: u64,
@@ -70,6 +71,15 @@ pub struct Card {
 }
 
 impl Card {
+    /// A card with memory of its own. [`Device::as_card`](crate::Device::as_card) measures one.
+    pub fn new(free: u64, total: u64) -> Self {
+        Self {
+            free,
+            total,
+            integrated: false,
+        }
+    }
+
     /// Room for the context, library workspaces and the allocator's rounding.
     fn margin(&self) -> u64 {
         MARGIN_SHARE.of(self.total).max(LEAST_MARGIN)
@@ -81,7 +91,7 @@ impl Card {
 /// ```
 /// use tallow::plan::{Card, Resources};
 ///
-/// let card = Card { free: 30 << 30, total: 40 << 30, integrated: false };
+/// let card = Card::new(30 << 30, 40 << 30);
 /// let budgets = Resources::new().host(tallow::parse_size("8GiB")?).disk(0).budgets(&[card])?;
 /// assert_eq!((budgets.device, budgets.device_cap), (26 << 30, Some(30 << 30)));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -106,6 +116,7 @@ pub enum BudgetError {
     NoCard,
     /// The job is for more devices than there are cards to measure.
     #[error("the job is for {wanted} devices, but there are {found}: give their budget in bytes")]
+    #[non_exhaustive]
     TooFewCards {
         /// The number of devices asked for.
         wanted: u32,
@@ -117,6 +128,7 @@ pub enum BudgetError {
     Host(#[source] io::Error),
     /// The free space in the scratch folder is unknown.
     #[error("cannot find the free space in the scratch folder {folder:?}")]
+    #[non_exhaustive]
     Disk {
         /// The scratch folder.
         folder: PathBuf,
@@ -286,11 +298,7 @@ mod tests {
     }
 
     fn card(free: u64, total: u64) -> Card {
-        Card {
-            free: free * GB,
-            total: total * GB,
-            integrated: false,
-        }
+        Card::new(free * GB, total * GB)
     }
 
     fn found(resources: Resources, cards: &[Card]) -> Budgets {

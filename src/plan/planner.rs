@@ -34,6 +34,7 @@ pub enum PlanError {
          of one and the data that the stage keeps, but the budget is {budget} bytes ({})",
         Bytes(*.needed), Bytes(*.budget)
     )]
+    #[non_exhaustive]
     StepTooLarge {
         /// The stage's name.
         stage: String,
@@ -49,6 +50,7 @@ pub enum PlanError {
         "the kept data needs {needed} bytes ({}) on disk, but the budget is {budget} bytes ({})",
         Bytes(*.needed), Bytes(*.budget)
     )]
+    #[non_exhaustive]
     DiskTooSmall {
         /// The smallest disk budget under which the job runs.
         needed: u64,
@@ -61,6 +63,7 @@ pub enum PlanError {
          bytes ({})",
         Bytes(*.needed), Bytes(*.budget)
     )]
+    #[non_exhaustive]
     HostTooSmall {
         /// The smallest host budget under which the disk can be used.
         needed: u64,

@@ -14,19 +14,9 @@ use super::sleep::Dormitory;
 use super::{Account, Event, Lane, Observer, Rescue, Timeline};
 use crate::Size;
 use crate::backend::{Abilities, Backend, Outcome, Status};
+use crate::config::Policy;
 use crate::heap::{Block, Request};
 use crate::sync::{Mutex, MutexGuard, RwLock};
-
-/// The settings that steer a card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Policy {
-    /// How far a pool may grow past its most allocated bytes before it moves pages instead.
-    pub(crate) slack: Size,
-    /// How much of the card idle pages must leave free.
-    pub(crate) headroom: Option<Size>,
-    pub(crate) limit: Option<Size>,
-    pub(crate) guard_pages: bool,
-}
 
 pub(crate) struct Card {
     ordinal: usize,

@@ -11,7 +11,7 @@ use super::survey::Survey;
 use super::transfer::Transfer;
 use super::{Card, Lane, Ticket};
 use crate::backend::{Memory, Outcome};
-use crate::heap::{Arena, FreeBlock, Request};
+use crate::heap::{FreeBlock, Request, Zone};
 use crate::sync::MutexGuard;
 
 /// Whose idle pages a miss may take, and how far it may grow.
@@ -43,9 +43,8 @@ impl Card {
                 Reach::InPlace => None,
                 Reach::Roomy(memory) | Reach::Pressed(memory) => Some(memory),
             };
-            let serve = |cache: MutexGuard<'_, Cache>| {
-                self.search_in(lane, cache, request, request.arena())
-            };
+            let serve =
+                |cache: MutexGuard<'_, Cache>| self.search_in(lane, cache, request, request.zone());
             if let Some(address) = self.carry_out(table, memory, lane, request, plan, serve)? {
                 return Ok(Some(address));
             }
@@ -72,14 +71,14 @@ impl Card {
         let donors = self.donors(&lanes, lane, request, reach);
 
         if matches!(reach, Reach::InPlace)
-            && request.arena() == Arena::Large
+            && request.zone() == Zone::Large
             && let Some(transfer) = self.hand_over_block(table, &donors, request.size())
         {
             return Ok(Some(transfer));
         }
 
         let cache = lane.lock();
-        let mut spots = placement::own_spots(table, &cache.heap, request.arena(), granule);
+        let mut spots = placement::own_spots(table, &cache.heap, request.zone(), granule);
         let mut survey = Survey::new(granule);
         survey.include(table, lane, cache, u64::MAX);
         for (donor, usable) in donors {
@@ -88,14 +87,14 @@ impl Card {
                 survey.include(table, donor, cache, usable.epoch);
             }
         }
-        if request.arena() == Arena::Small && !matches!(reach, Reach::Pressed(_)) {
+        if request.zone() == Zone::Small && !matches!(reach, Reach::Pressed(_)) {
             // Small blocks would pin a large page for a long time.
             survey.idle.retain(|page| page.size() == granule);
         }
 
         if budget.is_none_or(|budget| budget.slack >= request.size().next_multiple_of(granule)) {
-            // Arenas that took each other's pages in turn would keep a loop from settling.
-            survey.idle.retain(|page| page.arena == request.arena());
+            // Zones that took each other's pages in turn would keep a loop from settling.
+            survey.idle.retain(|page| page.zone == request.zone());
         }
 
         let layout = if self.abilities().addresses.is_some() {

@@ -47,11 +47,9 @@ impl Card {
 
         let block = request.at(home.end - request.size());
         let mut cache = lane.lock();
-        cache.heap.add_live(request.arena(), &block);
+        cache.heap.add_live(request.zone(), &block);
         if home.start < block.address {
-            cache
-                .heap
-                .add(request.arena(), home.start..block.address, 0);
+            cache.heap.add(request.zone(), home.start..block.address, 0);
         }
         let stream = cache.timeline.id();
         Ok(Some(self.hand_over(lane, cache, block, stream)))

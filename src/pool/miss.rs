@@ -9,7 +9,7 @@ use super::lane::{Cache, Loan};
 use super::{Account, Card, Event, Lane, Patience};
 use crate::Bytes;
 use crate::backend::{Outcome, Status};
-use crate::heap::{Arena, Request};
+use crate::heap::{Request, Zone};
 use crate::sync::MutexGuard;
 
 /// Why a request was not served.
@@ -118,7 +118,7 @@ impl Card {
             return self.allocate_guarded(lane, request);
         }
         lane.settle();
-        if let Some(address) = self.search(lane, request, request.arena()) {
+        if let Some(address) = self.search(lane, request, request.zone()) {
             return Ok(Some(address));
         }
         let table = &mut *self.table.lock();
@@ -138,7 +138,7 @@ impl Card {
         }
 
         lane.settle_on_device();
-        if let Some(address) = self.search(lane, request, request.arena()) {
+        if let Some(address) = self.search(lane, request, request.zone()) {
             return Ok(Some(address));
         }
         match self.gather(table, lane, request, Reach::Pressed(memory)) {
@@ -147,9 +147,9 @@ impl Card {
         }
     }
 
-    /// Looks through all of the lane's own free blocks in `arena`.
-    pub(super) fn search(&self, lane: &Lane, request: Request, arena: Arena) -> Option<u64> {
-        self.search_in(lane, lane.lock(), request, arena)
+    /// Looks through all of the lane's own free blocks in `zone`.
+    pub(super) fn search(&self, lane: &Lane, request: Request, zone: Zone) -> Option<u64> {
+        self.search_in(lane, lane.lock(), request, zone)
     }
 
     pub(super) fn search_in(
@@ -157,18 +157,18 @@ impl Card {
         lane: &Lane,
         mut cache: MutexGuard<'_, Cache>,
         request: Request,
-        arena: Arena,
+        zone: Zone,
     ) -> Option<u64> {
-        let block = cache.heap.allocate_thoroughly(request, arena, u64::MAX)?;
+        let block = cache.heap.allocate_thoroughly(request, zone, u64::MAX)?;
         let stream = cache.timeline.id();
         Some(self.hand_over(lane, cache, block, stream))
     }
 
-    /// The last resort of a full card: any free block of the pool, in whichever lane and arena.
+    /// The last resort of a full card: any free block of the pool, in whichever lane and zone.
     fn borrow(&self, lane: &Arc<Lane>, request: Request) -> Option<u64> {
-        let own = Arena::ALL
+        let own = Zone::ALL
             .into_iter()
-            .find_map(|arena| self.search(lane, request, arena));
+            .find_map(|zone| self.search(lane, request, zone));
         if own.is_some() {
             return own;
         }
@@ -196,9 +196,9 @@ impl Card {
                 return None;
             }
             // Blocks freed since the fence have a later epoch.
-            let block = Arena::ALL
+            let block = Zone::ALL
                 .into_iter()
-                .find_map(|arena| cache.heap.allocate_thoroughly(request, arena, ticket.epoch))?;
+                .find_map(|zone| cache.heap.allocate_thoroughly(request, zone, ticket.epoch))?;
             let loan = Loan {
                 block: cache.heap.hold(block.address)?,
                 borrower: Arc::clone(&borrower),

@@ -57,7 +57,7 @@ mod timeline;
 mod transfer;
 
 pub(crate) use account::Account;
-pub(crate) use card::{Card, Policy};
+pub(crate) use card::Card;
 pub(crate) use census::Census;
 pub(crate) use global::Frozen;
 pub(crate) use lane::Lane;

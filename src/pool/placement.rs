@@ -14,7 +14,7 @@ use std::ops::Range;
 use super::addresses::Holes;
 use super::pages::PageTable;
 use super::survey::IdlePage;
-use crate::heap::{Arena, Heap};
+use crate::heap::{Heap, Zone};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Spot {
@@ -43,14 +43,11 @@ pub(super) struct Window {
     pub(super) lacking: u64,
 }
 
-/// The free bytes that `heap` has in `arena` beside idle pages and before gaps.
-pub(super) fn own_spots(table: &PageTable, heap: &Heap, arena: Arena, granule: u64) -> Vec<Spot> {
+/// The free bytes that `heap` has in `zone` beside idle pages and before gaps.
+pub(super) fn own_spots(table: &PageTable, heap: &Heap, zone: Zone, granule: u64) -> Vec<Spot> {
     let mut spots = Vec::new();
     let mut add = |range| spots.push(Spot { range, page: None });
-    for block in heap
-        .free_blocks(granule)
-        .filter(|block| block.arena == arena)
-    {
+    for block in heap.free_blocks(granule).filter(|block| block.zone == zone) {
         let mut rest = block.range.clone();
         for home in table.within(block.range).map(|mapping| &mapping.range) {
             if rest.start < home.start {
@@ -63,7 +60,7 @@ pub(super) fn own_spots(table: &PageTable, heap: &Heap, arena: Arena, granule: u
         }
     }
     for end in heap
-        .ends(arena)
+        .ends(zone)
         .filter(|end| end.range.end - end.range.start < granule)
     {
         add(end.range);

@@ -7,7 +7,7 @@ use super::placement::Window;
 use super::survey::{IdlePage, Survey};
 use super::transfer::Transfer;
 use super::{Card, Event, Lane, growth};
-use crate::heap::{Arena, Request};
+use crate::heap::{Request, Zone};
 use crate::sync::MutexGuard;
 
 impl Card {
@@ -42,11 +42,11 @@ impl Card {
 
     /// Maps moved or new pages after a large block that has no neighbour there.
     fn lengthen(&self, lane: &Arc<Lane>, address: u64, request: Request) -> Option<u64> {
-        if request.arena() != Arena::Large {
+        if request.zone() != Zone::Large {
             return None;
         }
         let table = &mut *self.table.lock();
-        let end = lane.lock().heap.open_end(address, Arena::Large)?;
+        let end = lane.lock().heap.open_end(address, Zone::Large)?;
         let lacking = (address + request.size()).checked_sub(end)?;
         let memory = &*self.backend.enter().ok()?;
         // Litter may be in the way. What cannot be cleared is tried again at the next miss.

@@ -144,7 +144,7 @@ impl Stretch {
             // Exactly there, although a free block elsewhere may fit as well.
             let block = request.at(start);
             cache.heap.withdraw(slice::from_ref(&(start..start + size)));
-            cache.heap.add_live(request.arena(), &block);
+            cache.heap.add_live(request.zone(), &block);
             let stream = cache.timeline.id();
             Some(card.hand_over(lane, cache, block, stream))
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::lane::Cache;
 use super::pages::PageTable;
 use super::{Lane, Ticket};
-use crate::heap::{Arena, FreeBlock};
+use crate::heap::{FreeBlock, Zone};
 use crate::sync::MutexGuard;
 
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub(super) struct IdlePage {
     pub(super) is_finished: bool,
     /// Its number in the page table.
     pub(super) number: usize,
-    pub(super) arena: Arena,
+    pub(super) zone: Zone,
     epoch: u64,
     donor: usize,
 }
@@ -27,7 +27,7 @@ impl IdlePage {
             home: 0..size,
             is_finished,
             number: 0,
-            arena: Arena::Large,
+            zone: Zone::Large,
             epoch: 0,
             donor: 0,
         }
@@ -51,7 +51,7 @@ pub(super) struct Claim {
     pub(super) lane: Arc<Lane>,
     /// The work that may still use it.
     pub(super) users: Ticket,
-    arena: Arena,
+    zone: Zone,
 }
 
 impl<'a> Survey<'a> {
@@ -103,7 +103,7 @@ impl<'a> Survey<'a> {
                 home: mapping.range.clone(),
                 is_finished,
                 number: mapping.page,
-                arena: block.arena,
+                zone: block.zone,
                 epoch: block.epoch,
                 donor: self.donors.len(),
             }));
@@ -130,7 +130,7 @@ impl<'a> Survey<'a> {
                     home: page.home.clone(),
                     lane: Arc::clone(lane),
                     users: cache.ticket(page.epoch),
-                    arena: page.arena,
+                    zone: page.zone,
                 }
             })
             .collect()
@@ -149,9 +149,9 @@ impl Claim {
         let same_stream = Arc::ptr_eq(&cache.timeline, &self.users.timeline);
         let epoch = if same_stream { self.users.epoch } else { 0 };
         if can_map {
-            cache.heap.add(self.arena, self.home, epoch);
+            cache.heap.add(self.zone, self.home, epoch);
         } else {
-            cache.heap.add_apart(self.arena, self.home, epoch);
+            cache.heap.add_apart(self.zone, self.home, epoch);
         }
     }
 }

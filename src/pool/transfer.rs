@@ -108,10 +108,10 @@ impl Card {
         let mut cache = lane.lock();
         // The current epoch also covers the waits that were just queued.
         cache.latest_free = cache.timeline.epoch();
-        let (arena, epoch) = (request.arena(), cache.latest_free);
+        let (zone, epoch) = (request.zone(), cache.latest_free);
         match homes {
-            Some(homes) if can_map => cache.heap.add(arena, homes, epoch),
-            Some(homes) => cache.heap.add_apart(arena, homes, epoch),
+            Some(homes) if can_map => cache.heap.add(zone, homes, epoch),
+            Some(homes) => cache.heap.add_apart(zone, homes, epoch),
             None => {}
         }
         let address = serve(cache);

@@ -7,7 +7,8 @@ use std::sync::Once;
 use super::owners::{self, Table};
 use super::{host, recording};
 use crate::config::Reports;
-use crate::hook::{runtime, shim};
+use crate::hook::runtime;
+use crate::shim;
 use crate::{Bytes, Location};
 
 pub(super) fn arrange(reports: &Reports) {

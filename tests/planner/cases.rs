@@ -163,8 +163,10 @@ fn data_that_overflows_the_disk_says_so() {
 #[test]
 fn the_disk_is_out_of_reach_without_host_memory() {
     let error = layers(8).plan(&Budgets::new(FULL_WORK, 0, PLENTY));
-    let (needed, budget) = (STAGING, 0);
-    assert_eq!(error, Err(PlanError::HostTooSmall { needed, budget }));
+    let Err(PlanError::HostTooSmall { needed, budget, .. }) = error else {
+        panic!("{error:?}");
+    };
+    assert_eq!((needed, budget), (STAGING, 0));
 }
 
 #[test]

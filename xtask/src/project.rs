@@ -2,10 +2,12 @@
 
 use std::cell::OnceCell;
 use std::env;
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Context;
+use clap::ValueEnum;
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
@@ -112,6 +114,19 @@ pub fn executable(build: Cmd, name: &str) -> anyhow::Result<PathBuf> {
         (message["target"]["name"] == name).then(|| PathBuf::from(path))
     });
     path.with_context(|| format!("cargo built no program named {name}"))
+}
+
+/// Runs `work` as a [`step`] for each of the `chosen` parts, or for all if there are none.
+pub fn each_part<Part: ValueEnum + Debug>(
+    task: &str,
+    chosen: &[Part],
+    work: impl Fn(&Part) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let parts = match chosen {
+        [] => Part::value_variants(),
+        chosen => chosen,
+    };
+    (parts.iter()).try_for_each(|part| step(&format!("{task} {part:?}"), || work(part)))
 }
 
 /// Runs `work` under a heading, and says how long it took.

@@ -48,10 +48,7 @@ enum Format {
 pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     args.trace.check_destination(&args.output)?;
     let mut trace = args.trace.read(output)?;
-    let is_simulated = !trace.has_layout();
-    if is_simulated {
-        replay::lay_out(&mut trace, output)?;
-    }
+    let is_simulated = replay::ensure_layout(&mut trace, output)?;
     let is_named_json = args
         .output
         .extension()

@@ -8,8 +8,8 @@ use tallow::Bytes;
 
 use super::Status;
 use crate::files;
+use crate::html::Document;
 use crate::output::Output;
-use crate::page::Page;
 use crate::replay;
 use crate::trace_file::TraceFile;
 
@@ -40,12 +40,9 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     args.trace.check_destination(&args.output)?;
     let mut trace = args.trace.read(output)?;
-    let is_simulated = !trace.has_layout();
-    if is_simulated {
-        replay::lay_out(&mut trace, output)?;
-    }
-    let page = Page::new(args.trace.name(), &trace, is_simulated);
-    let html = page.to_html()?;
+    let is_simulated = replay::ensure_layout(&mut trace, output)?;
+    let document = Document::new(args.trace.name(), &trace, is_simulated);
+    let html = document.to_html()?;
     files::write(&args.output, |file| file.write_all(html.as_bytes()))?;
 
     let simulated = if is_simulated {
@@ -55,22 +52,22 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     };
     let mut text = format!(
         "Peak live {}, peak reserved {}{simulated}. At the peak:\n",
-        Bytes(page.peak_live),
-        Bytes(page.peak_reserved)
+        Bytes(document.peak_live),
+        Bytes(document.peak_reserved)
     );
-    for owner in page.owners_at_peak.iter().take(PRINTED_OWNERS) {
+    for owner in document.owners_at_peak.iter().take(PRINTED_OWNERS) {
         writeln!(text, "  {:>10}  {:?}", Bytes(owner.bytes), owner.name)?;
     }
     write!(text, "Wrote {:?}", args.output)?;
-    let owners = page
+    let owners = document
         .owners_at_peak
         .iter()
         .map(|owner| json!({ "name": owner.name, "bytes": owner.bytes, "blocks": owner.blocks }));
     let object = json!({
         "output": args.output.to_string_lossy(),
-        "ops": page.ops,
-        "peak_live": page.peak_live,
-        "peak_reserved": page.peak_reserved,
+        "ops": document.ops,
+        "peak_live": document.peak_live,
+        "peak_reserved": document.peak_reserved,
         "simulated": is_simulated,
         "owners_at_peak": owners.collect::<Vec<_>>(),
     });

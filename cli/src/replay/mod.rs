@@ -139,8 +139,17 @@ impl Job {
     }
 }
 
+/// Lays `trace` out on a simulated card unless it has a layout, and says whether it had to.
+pub fn ensure_layout(trace: &mut Trace, output: &Output) -> Result<bool> {
+    let lacks_one = !trace.has_layout();
+    if lacks_one {
+        lay_out(trace, output)?;
+    }
+    Ok(lacks_one)
+}
+
 /// Gives a trace the addresses and pages that tallow would have used for it.
-pub fn lay_out(trace: &mut Trace, output: &Output) -> Result<()> {
+fn lay_out(trace: &mut Trace, output: &Output) -> Result<()> {
     crate::driver::settings()?;
     let folder = tempfile::tempdir()?;
     let recording = folder.path().join("layout.csv");

@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use crate::page::Page;
+use crate::html::Document;
 use crate::trace::{self, Trace};
 
 /// A label, a pool, or where the program names neither, a range of sizes.
@@ -40,7 +40,7 @@ impl Recordings {
         let Some(fullest) = traces.max_by_key(|trace| trace.peak().level.live) else {
             return Vec::new();
         };
-        let shares = Page::new(String::new(), &fullest, false).owners_at_peak;
+        let shares = Document::new(String::new(), &fullest, false).owners_at_peak;
         let owners = shares.into_iter().map(|share| Owner {
             name: share.name,
             bytes: share.bytes,

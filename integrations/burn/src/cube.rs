@@ -13,8 +13,8 @@ use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::device::CudaDevice;
 use cubecl_environment::stream::StreamId;
 
-use crate::mode::IN_FORCE;
-use crate::{Error, Mode};
+use crate::cube_mode::IN_FORCE;
+use crate::{CubeMode, Error};
 
 /// The ordinal of a CUDA device.
 pub(crate) fn ordinal(device: &Device) -> Option<usize> {
@@ -51,7 +51,7 @@ pub(crate) fn open(ordinal: usize) -> Result<(), Error> {
     if may_be_open && (gpu.stats().allocations == allocations || !has_streams_for(mode, &client)) {
         return Err(Error::UsedAlready(ordinal));
     }
-    if mode == Mode::Tensors {
+    if mode == CubeMode::Tensors {
         pass_each_tensor_through(&client);
     }
     set_up.insert(ordinal);
@@ -61,20 +61,20 @@ pub(crate) fn open(ordinal: usize) -> Result<(), Error> {
 
 /// Settles the mode, and changes the two settings that it needs. All others stay the user's, be
 /// they from a file, the environment or the program.
-fn configure() -> Mode {
+fn configure() -> CubeMode {
     let mut config = Arc::unwrap_or_clone(CubeClRuntimeConfig::get());
     let streams = config.streaming.max_streams;
     let wants_streams = streams > 1 && streams != StreamingConfig::default().max_streams;
     let preferred = if wants_streams {
-        Mode::Pages
+        CubeMode::Pages
     } else {
-        Mode::Tensors
+        CubeMode::Tensors
     };
     let mode = *IN_FORCE.get_or_init(|| preferred);
 
     // CubeCL's default is `cuMemAlloc`, which tallow leaves to the driver.
     config.memory.cuda.allocator = CudaAllocator::Async;
-    if mode == Mode::Tensors {
+    if mode == CubeMode::Tensors {
         config.streaming.max_streams = 1;
     }
     *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));
@@ -93,8 +93,8 @@ fn allocate_and_free(client: &Client) -> Result<(), Error> {
 }
 
 /// Whether the GPU was opened with the number of streams that `mode` can take.
-fn has_streams_for(mode: Mode, client: &Client) -> bool {
-    if mode == Mode::Pages {
+fn has_streams_for(mode: CubeMode, client: &Client) -> bool {
+    if mode == CubeMode::Pages {
         return true;
     }
     // Neighbouring ids share a stream only if there is but one.

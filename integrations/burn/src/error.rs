@@ -1,6 +1,6 @@
 //! The errors that the crate's functions return.
 
-use crate::Mode;
+use crate::CubeMode;
 
 /// Why a [`Device`](crate::Device) could not do what was asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,7 +17,7 @@ pub enum Error {
     UsedAlready(usize),
     /// An earlier device has settled on another mode, which this holds.
     #[error("the mode is `{0:?}` already: one holds for all devices, and the first one sets it")]
-    ModeSettled(Mode),
+    ModeSettled(CubeMode),
     /// Burn failed. Holds its message.
     #[error("Burn failed: {0}")]
     Burn(String),

@@ -15,12 +15,12 @@
 mod adapter;
 #[cfg(feature = "cuda")]
 mod cube;
+mod cube_mode;
 mod device;
 mod error;
-mod mode;
 
 pub use adapter::Burn;
+pub use cube_mode::CubeMode;
 pub use device::Device;
 pub use error::Error;
-pub use mode::Mode;
 pub use tallow;

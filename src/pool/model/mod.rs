@@ -12,8 +12,9 @@ use shuttle::rand::{Rng, thread_rng};
 use shuttle::sync::Mutex;
 use shuttle::thread;
 
-use super::{Account, Card, Failure, Lane, Patience, Policy, Timeline};
+use super::{Account, Card, Failure, Lane, Patience, Timeline};
 use crate::Size;
+use crate::config::Policy;
 use crate::heap::Request;
 use device::{Device, Queue, UNIT};
 

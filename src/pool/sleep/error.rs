@@ -20,6 +20,7 @@ pub enum SleepError {
     Unsupported,
     /// The host has too little memory to take the contents.
     #[error("sleeping needs {} of host memory, and {} can be had", Bytes(*.needed), Bytes(*.available))]
+    #[non_exhaustive]
     HostFull {
         /// The bytes to be saved.
         needed: u64,
@@ -28,6 +29,7 @@ pub enum SleepError {
     },
     /// The card has too little memory to take the contents back.
     #[error("waking needs {} on the card, and {} can be had", Bytes(*.needed), Bytes(*.available))]
+    #[non_exhaustive]
     CardFull {
         /// The bytes of the pages to be made.
         needed: u64,
@@ -36,6 +38,7 @@ pub enum SleepError {
     },
     /// A plan spills more than the card has addresses for.
     #[error("the plan spills {}, and the card has addresses for {}", Bytes(*.needed), Bytes(*.available))]
+    #[non_exhaustive]
     TooFewAddresses {
         /// The bytes that would sleep at once.
         needed: u64,
@@ -44,6 +47,7 @@ pub enum SleepError {
     },
     /// The spill file could not be made, written or read: the disk may be full.
     #[error("cannot use a spill file in {folder:?}")]
+    #[non_exhaustive]
     File {
         /// The scratch folder.
         folder: PathBuf,
@@ -52,6 +56,7 @@ pub enum SleepError {
     },
     /// The spill file no longer holds what was written.
     #[error("the spill file in {folder:?} is cut short or altered near byte {offset}")]
+    #[non_exhaustive]
     Damaged {
         /// The scratch folder.
         folder: PathBuf,

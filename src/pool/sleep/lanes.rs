@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::bed::{Bed, Resident};
 use super::{SleepError, Sleeper, Store};
-use crate::heap::{Arena, Heap, MAX_SMALL};
+use crate::heap::{Heap, MAX_SMALL, Zone};
 use crate::pool::lane::{Cache, Loan};
 use crate::pool::{Account, Card, Event};
 
@@ -124,15 +124,15 @@ fn take_blocks(cache: &mut Cache, pool: &Arc<Account>) -> impl Iterator<Item = S
 /// Gives the lane `range`, which no work uses, with `woken` live in it.
 fn put_blocks(cache: &mut Cache, range: Range<u64>, woken: &[Sleeper]) {
     let is_small = woken.iter().all(|one| one.block.size <= MAX_SMALL);
-    let arena = if is_small { Arena::Small } else { Arena::Large };
-    cache.heap.add(arena, range, 0);
+    let zone = if is_small { Zone::Small } else { Zone::Large };
+    cache.heap.add(zone, range, 0);
     let ranges: Vec<_> = woken.iter().map(Sleeper::range).collect();
     cache.heap.withdraw(&ranges);
     for Sleeper {
         block, borrower, ..
     } in woken
     {
-        cache.heap.add_live(arena, block);
+        cache.heap.add_live(zone, block);
         let totals = &mut cache.totals;
         totals.bytes_allocated = totals.bytes_allocated.wrapping_add(block.size);
         totals.requested_allocated = totals.requested_allocated.wrapping_add(block.requested);

@@ -7,7 +7,7 @@ mod outside_burn;
 use clap::ValueEnum;
 use xshell::cmd;
 
-use crate::project::{BURN, CANDLE, Framework, Project, core_packages, step};
+use crate::project::{BURN, CANDLE, Framework, Project, core_packages, each_part};
 
 /// Run the tests, on the simulated driver
 #[derive(clap::Args)]
@@ -34,29 +34,22 @@ enum Part {
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     let shell = &project.shell;
-    let parts = match args.parts.as_slice() {
-        [] => Part::value_variants(),
-        chosen => chosen,
-    };
-    for part in parts {
-        step(&format!("test {part:?}"), || match part {
-            Part::Core => Ok(cmd!(shell, "cargo test").args(core_packages()).run()?),
-            Part::Model => {
-                let test = cmd!(shell, "cargo test --package=tallow --lib pool::model");
-                let test = test.env("CARGO_TARGET_DIR", project.target.join("model"));
-                Ok(test.env("RUSTFLAGS", "--cfg shuttle").run()?)
-            }
-            Part::Candle => {
-                framework(&CANDLE, project)?;
-                let test = project.simulated_cargo()?.args(["test", "--lib"]);
-                Ok(test.args(CANDLE.without_cuda()).run()?)
-            }
-            Part::Burn => framework(&BURN, project),
-            Part::Outside => outside::run(project),
-            Part::OutsideBurn => outside_burn::run(project),
-        })?;
-    }
-    Ok(())
+    each_part("test", &args.parts, |part| match part {
+        Part::Core => Ok(cmd!(shell, "cargo test").args(core_packages()).run()?),
+        Part::Model => {
+            let test = cmd!(shell, "cargo test --package=tallow --lib pool::model");
+            let test = test.env("CARGO_TARGET_DIR", project.target.join("model"));
+            Ok(test.env("RUSTFLAGS", "--cfg shuttle").run()?)
+        }
+        Part::Candle => {
+            framework(&CANDLE, project)?;
+            let test = project.simulated_cargo()?.args(["test", "--lib"]);
+            Ok(test.args(CANDLE.without_cuda()).run()?)
+        }
+        Part::Burn => framework(&BURN, project),
+        Part::Outside => outside::run(project),
+        Part::OutsideBurn => outside_burn::run(project),
+    })
 }
 
 fn framework(framework: &Framework, project: &Project) -> anyhow::Result<()> {

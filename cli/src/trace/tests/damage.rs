@@ -7,7 +7,7 @@ use std::panic::catch_unwind;
 use fastrand::Rng;
 
 use super::*;
-use crate::page::Page;
+use crate::html::Document;
 use crate::replay::Program;
 use crate::trace::{perfetto, pytorch};
 
@@ -71,7 +71,9 @@ fn is_usable(file: &[u8]) -> bool {
     };
     Program::compile(&trace);
     if trace.has_layout() {
-        Page::new(String::new(), &trace, false).to_html().unwrap();
+        Document::new(String::new(), &trace, false)
+            .to_html()
+            .unwrap();
         pytorch::write_pickle(&trace, sink()).unwrap();
         perfetto::write(&trace, sink()).unwrap();
     }

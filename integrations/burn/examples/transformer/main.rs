@@ -10,7 +10,7 @@
 mod model;
 
 use clap::Parser;
-use tallow_burn::{Device, Mode};
+use tallow_burn::{CubeMode, Device};
 
 use model::Sizes;
 
@@ -49,9 +49,9 @@ fn main() -> anyhow::Result<()> {
 
     let device = match args.pages {
         false => Device::new_cuda(0)?,
-        true => Device::new_cuda_in_mode(0, Mode::Pages)?,
+        true => Device::new_cuda_in_mode(0, CubeMode::Pages)?,
     };
-    let autodiff = (*device).clone().autodiff();
+    let autodiff = device.autodiff();
 
     for (step, (batch, loss)) in model::train(sizes, &autodiff).take(args.steps).enumerate() {
         println!("step {step:2}  batch {batch:3?}  loss {loss}");

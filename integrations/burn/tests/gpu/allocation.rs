@@ -1,7 +1,7 @@
 //! Sizes, reuse, fragmentation and the figures that describe them.
 
 use burn::prelude::Tensor;
-use tallow_burn::{Device, Mode};
+use tallow_burn::{CubeMode, Device};
 use tallow_sim::Settings;
 
 use crate::support::{GIB, MIB, Marked, fill_card, live_bytes, on_card, simulated, zeros};
@@ -102,7 +102,7 @@ fn holes_of_8_mib_make_a_tensor_of_400() {
 
 #[test]
 fn the_driver_allocates_nothing_in_either_mode_and_gets_all_back() {
-    for mode in [Mode::Tensors, Mode::Pages] {
+    for mode in [CubeMode::Tensors, CubeMode::Pages] {
         simulated(Settings::new().cards([GIB]), |sim| {
             let device = Device::new_cuda_in_mode(0, mode)?;
             (1..=20).try_for_each(|size| zeros(size * MIB, &device).map(drop))?;

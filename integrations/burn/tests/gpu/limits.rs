@@ -42,7 +42,7 @@ fn a_limit_holds_against_burn_s_second_try() {
 fn a_late_error_is_explained_with_its_labels() {
     on_card(GIB, |device| {
         let load = || Tensor::<1>::ones([150 * MIB as usize], &device);
-        let _weights = device.tallow().with_label("weights", load)?;
+        let _weights = device.with_label("weights", load)?;
         let error = zeros(600 * MIB, &device).unwrap_err();
         let report = device.explain(&error).expect("a shortage").to_string();
         assert!(

@@ -3,8 +3,9 @@
 use std::thread;
 
 use burn::prelude::Tensor;
+use tallow_burn::Device;
+use tallow_burn::tallow::Error;
 use tallow_burn::tallow::{self, Pool};
-use tallow_burn::{Device, Error};
 use tallow_sim::Settings;
 
 use crate::support::{GIB, MIB, on_card, simulated, zeros};
@@ -30,7 +31,7 @@ fn a_queued_tensor_belongs_to_the_scope_that_asked_for_it() {
         })?;
         let _after = queued(16 * MIB, &device);
 
-        let pools = [&device.tallow().default_pool(), &outer, &inner];
+        let pools = [&device.default_pool(), &outer, &inner];
         assert_eq!(pools.map(live), [17 * MIB, 10 * MIB, 4 * MIB]);
         Ok(())
     });
@@ -46,7 +47,10 @@ fn a_scope_covers_other_threads_and_refuses_theirs() {
         })?;
 
         assert!(tensor.is_ok() && live(&ours) >= MIB);
-        assert!(matches!(refusal, Err(Error::Tallow(_))), "{refusal:?}");
+        assert!(
+            matches!(refusal, Err(Error::ScopeInUse { .. })),
+            "{refusal:?}"
+        );
         Ok(device.with_pool(&theirs, || ())?)
     });
 }
@@ -55,12 +59,12 @@ fn a_scope_covers_other_threads_and_refuses_theirs() {
 fn the_current_pool_can_be_set_read_and_cleared() {
     on_card(GIB, |device| {
         let pool = device.create_pool("current");
-        device.tallow().set_current_pool(&pool)?;
-        assert_eq!(device.tallow().current_pool().as_ref(), Some(&pool));
+        device.set_current_pool(&pool)?;
+        assert_eq!(device.current_pool().as_ref(), Some(&pool));
         let _inside = queued(MIB, &device);
 
-        device.tallow().clear_current_pool();
-        assert_eq!(device.tallow().current_pool(), None);
+        device.clear_current_pool();
+        assert_eq!(device.current_pool(), None);
         let _outside = queued(2 * MIB, &device);
         assert_eq!(live(&pool), MIB);
         Ok(())
@@ -71,7 +75,7 @@ fn the_current_pool_can_be_set_read_and_cleared() {
 fn bound_work_keeps_its_pool_on_another_thread() {
     on_card(GIB, |device| {
         let pool = device.create_pool("scheduled");
-        let job = device.with_pool(&pool, || device.tallow().bind(|| queued(MIB, &device)))?;
+        let job = device.with_pool(&pool, || device.bind(|| queued(MIB, &device)))?;
         let _tensor = thread::scope(|scope| scope.spawn(job).join().unwrap())?;
         assert_eq!(live(&pool), MIB);
         Ok(())
@@ -126,10 +130,7 @@ fn each_card_has_its_own_pools() {
 
         let error = second.with_pool(&first.create_pool("first"), || ());
         let error = error.unwrap_err();
-        assert!(matches!(
-            error,
-            Error::Tallow(tallow::Error::ForeignPool { .. })
-        ));
+        assert!(matches!(error, Error::ForeignPool { .. }));
         Ok(())
     });
 }

@@ -7,7 +7,7 @@ use burn::prelude::Tensor;
 use cubecl::config::autotune::AutotuneLevel;
 use cubecl::config::memory::CudaAllocator;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use tallow_burn::{Device, Error, Mode, tallow};
+use tallow_burn::{CubeMode, Device, Error, tallow};
 use tallow_sim::Settings;
 
 use crate::support::{GIB, MIB, live_bytes, on_card, simulated, simulated_with, zeros};
@@ -25,12 +25,15 @@ fn devices_can_be_opened_again_and_wrapped() {
         let devices = [first, wrapped, Device::cuda_if_available(0)?];
         let _tensor = zeros(MIB, &devices[1])?;
         for device in &devices {
-            assert_eq!(device.mode(), Some(Mode::Tensors));
+            assert_eq!(device.cube_mode(), Some(CubeMode::Tensors));
             assert_eq!(live_bytes(device), MIB);
         }
 
-        let other_mode = Device::new_cuda_in_mode(0, Mode::Pages);
-        assert_eq!(other_mode.unwrap_err(), Error::ModeSettled(Mode::Tensors));
+        let other_mode = Device::new_cuda_in_mode(0, CubeMode::Pages);
+        assert_eq!(
+            other_mode.unwrap_err(),
+            Error::ModeSettled(CubeMode::Tensors)
+        );
         let absent = Device::new_cuda(63).unwrap_err().to_string();
         assert!(absent.contains("no GPU 63"), "{absent}");
         Ok(())
@@ -44,7 +47,7 @@ fn settings_from_the_program_are_kept() {
         config.autotune.level = AutotuneLevel::Full;
         CubeClRuntimeConfig::set(config);
 
-        assert_eq!(Device::new_cuda(0)?.mode(), Some(Mode::Tensors));
+        assert_eq!(Device::new_cuda(0)?.cube_mode(), Some(CubeMode::Tensors));
         let config = CubeClRuntimeConfig::get();
         assert!(matches!(config.autotune.level, AutotuneLevel::Full));
         assert_eq!(config.streaming.max_streams, 1);
@@ -62,7 +65,7 @@ fn streams_asked_for_in_a_file_are_kept() {
         child.env("CUBECL_AUTOTUNE_LEVEL", "full");
     };
     simulated_with(Settings::new(), in_folder_with_file, |_| {
-        assert_eq!(Device::new_cuda(0)?.mode(), Some(Mode::Pages));
+        assert_eq!(Device::new_cuda(0)?.cube_mode(), Some(CubeMode::Pages));
         let config = CubeClRuntimeConfig::get();
         assert!(matches!(config.autotune.level, AutotuneLevel::Full));
         assert_eq!(config.streaming.max_streams, 4);
@@ -76,7 +79,7 @@ fn disabled_it_leaves_burn_as_it_comes() {
     simulated_with(Settings::new(), disable, |sim| {
         let device = Device::new_cuda(0)?;
         let _tensor = zeros(MIB, &device)?;
-        assert_eq!((device.mode(), live_bytes(&device)), (None, 0));
+        assert_eq!((device.cube_mode(), live_bytes(&device)), (None, 0));
         assert!(sim.calls("cuMemAlloc") > 0 && sim.calls("cuMemCreate") == 0);
         Ok(())
     });
@@ -88,7 +91,7 @@ fn observing_it_counts_burn_s_own_pages() {
     simulated_with(Settings::new(), observe, |sim| {
         let device = Device::new_cuda(0)?;
         let _tensor = zeros(MIB, &device)?;
-        assert_eq!((device.mode(), sim.calls("cuMemCreate")), (None, 0));
+        assert_eq!((device.cube_mode(), sim.calls("cuMemCreate")), (None, 0));
         assert!(live_bytes(&device) >= MIB);
         Ok(())
     });

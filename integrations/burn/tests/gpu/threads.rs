@@ -6,7 +6,7 @@ use std::thread;
 use burn::prelude::Tensor;
 use cubecl::config::memory::CudaAllocator;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use tallow_burn::{Device, Mode};
+use tallow_burn::{CubeMode, Device};
 use tallow_sim::{Settings, Sim, Work};
 
 use crate::support::{GIB, MIB, Marked, on_card, simulated};
@@ -44,7 +44,7 @@ fn ordered_hand_overs(device: &burn::tensor::Device, sim: Sim) -> usize {
 
 #[test]
 fn every_consumer_is_ordered_behind_its_producer() {
-    for (mode, streams) in [(Mode::Tensors, 1), (Mode::Pages, 2)] {
+    for (mode, streams) in [(CubeMode::Tensors, 1), (CubeMode::Pages, 2)] {
         simulated(with_work_held(), |sim| {
             let device = Device::new_cuda_in_mode(0, mode)?;
             assert_eq!(ordered_hand_overs(&device, sim), HAND_OVERS);
@@ -55,7 +55,7 @@ fn every_consumer_is_ordered_behind_its_producer() {
     }
 }
 
-/// This is why [`Mode::Tensors`] has one stream, and shows that the test above can fail.
+/// This is why [`CubeMode::Tensors`] has one stream, and shows that the test above can fail.
 #[test]
 #[allow(unsafe_code)]
 fn cubecl_loses_waits_if_each_tensor_is_passed_through_on_several_streams() {

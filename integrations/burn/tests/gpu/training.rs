@@ -5,7 +5,7 @@ use std::process::{self, Command};
 use std::{env, fs};
 
 use burn::prelude::Tensor;
-use tallow_burn::{Device, Mode};
+use tallow_burn::{CubeMode, Device};
 use tallow_sim::Settings;
 
 use crate::model::{Sizes, train};
@@ -16,8 +16,8 @@ fn the_driver_sees_no_tensor_and_nothing_stays_behind() {
     // Compiling kernels in a debug build takes half a minute on an idle core.
     let be_patient = |child: &mut Command| _ = child.env("TALLOW_SIM_TIMEOUT", "900");
     simulated_with(Settings::new().contents(false), be_patient, |sim| {
-        let device = Device::new_cuda_in_mode(0, Mode::Tensors)?;
-        let autodiff = (*device).clone().autodiff();
+        let device = Device::new_cuda_in_mode(0, CubeMode::Tensors)?;
+        let autodiff = device.autodiff();
         assert_eq!(train(Sizes::SMALL, &autodiff).take(3).count(), 3);
 
         assert!(device.stats().allocations > 500);
@@ -50,8 +50,8 @@ fn fit_curves(device: &burn::tensor::Device) -> Vec<f64> {
 #[test]
 fn gradients_work_on_cubecl_s_pages_too() {
     simulated(Settings::new().contents(false), |sim| {
-        let device = Device::new_cuda_in_mode(0, Mode::Pages)?;
-        let steps = fit_curves(&(*device).clone().autodiff()).len();
+        let device = Device::new_cuda_in_mode(0, CubeMode::Pages)?;
+        let steps = fit_curves(&device.autodiff()).len();
         assert!(sim.calls("cuLaunchKernel") >= steps as u64);
         assert_eq!(sim.calls("cuMemAlloc") + sim.calls("cuMemAllocAsync"), 0);
         assert_eq!(live_bytes(&device), 0);
@@ -70,10 +70,10 @@ fn losses_are_equal_with_tallow_on_and_off() {
         assert!(losses.chunks(5).all(falls), "{losses:?}");
         fs::write(path(parent_id()), format!("{losses:?}")).unwrap();
     });
-    for mode in [Mode::Tensors, Mode::Pages] {
+    for mode in [CubeMode::Tensors, CubeMode::Pages] {
         tallow_sim::isolated_on_card(|| {
             let device = Device::new_cuda_in_mode(0, mode).unwrap();
-            let losses = format!("{:?}", fit_curves(&(*device).clone().autodiff()));
+            let losses = format!("{:?}", fit_curves(&device.autodiff()));
             println!("{mode:?}: {losses}\n{}", device.stats());
             assert_eq!(losses, fs::read_to_string(path(parent_id())).unwrap());
         });

@@ -1,9 +1,11 @@
 //! `cargo xtask lint`.
 
+mod layers;
+
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
 
-use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, step};
+use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, each_part};
 
 /// Run rustfmt, clippy, rustdoc and ruff, with warnings denied
 #[derive(clap::Args)]
@@ -16,6 +18,8 @@ pub struct Args {
 enum Part {
     /// The layout of all Rust code
     Format,
+    /// That the core's modules import one way
+    Layers,
     /// Every package that depends on no framework
     Core,
     /// The candle integration, with and without CUDA
@@ -30,30 +34,24 @@ enum Part {
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     let shell = &project.shell;
-    let parts = match args.parts.as_slice() {
-        [] => Part::value_variants(),
-        chosen => chosen,
-    };
-    for part in parts {
-        step(&format!("lint {part:?}"), || match part {
-            Part::Format => Ok(cmd!(shell, "cargo fmt --all --check").run()?),
-            Part::Core => {
-                clippy(shell.cmd("cargo"), &core_packages())?;
-                rustdoc(shell.cmd("cargo"), &core_packages())
-            }
-            Part::Candle => framework(&CANDLE, project),
-            Part::Burn => burn(project),
-            Part::Python => ruff(project),
-            Part::OnDemand => {
-                let selection: Vec<_> = ON_DEMAND
-                    .iter()
-                    .map(|name| format!("--package={name}"))
-                    .collect();
-                clippy(project.simulated_cargo()?, &selection)
-            }
-        })?;
-    }
-    Ok(())
+    each_part("lint", &args.parts, |part| match part {
+        Part::Format => Ok(cmd!(shell, "cargo fmt --all --check").run()?),
+        Part::Core => {
+            clippy(shell.cmd("cargo"), &core_packages())?;
+            rustdoc(shell.cmd("cargo"), &core_packages())
+        }
+        Part::Candle => framework(&CANDLE, project),
+        Part::Burn => burn(project),
+        Part::Layers => layers::check(project),
+        Part::Python => ruff(project),
+        Part::OnDemand => {
+            let selection: Vec<_> = ON_DEMAND
+                .iter()
+                .map(|name| format!("--package={name}"))
+                .collect();
+            clippy(project.simulated_cargo()?, &selection)
+        }
+    })
 }
 
 fn framework(framework: &Framework, project: &Project) -> anyhow::Result<()> {

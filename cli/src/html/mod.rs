@@ -23,7 +23,7 @@ const SHOWN_REFUSALS: usize = 100;
 
 /// Everything that the page shows.
 #[derive(Serialize)]
-pub struct Page {
+pub struct Document {
     title: String,
     format: String,
     device: String,
@@ -66,7 +66,7 @@ struct Refusal {
     owner: Option<String>,
 }
 
-impl Page {
+impl Document {
     /// Sums up a trace that has a layout.
     pub fn new(title: String, trace: &Trace, is_simulated: bool) -> Self {
         let peak = trace.peak();
