@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, result};
 
-use crate::hook::entries;
+use crate::hook::{contexts, entries};
 use crate::install::installed;
 use crate::{Error, Location, Status};
 
@@ -112,10 +112,9 @@ impl Drop for Memory {
             // SAFETY: it was allocated so, and every region kept it alive.
             Source::Host(layout) => unsafe { alloc::dealloc(pointer(self.start), *layout) },
             Source::Device { base, stream } => {
-                let context = stream.context();
-                context.record_err(context.bind_to_thread());
                 // SAFETY: it was allocated so, and every region kept it alive.
-                if let Err(status) = Status::check(unsafe { entries::cuMemFree_v2(*base) }) {
+                let free = || Status::check(unsafe { entries::cuMemFree_v2(*base) });
+                if let Err(status) = contexts::of(stream.context()).and_then(|own| own.run(free)) {
                     log::debug!("could not free an arena: {status}");
                 }
             }

@@ -1,5 +1,6 @@
 //! Owned, typed memory for programs that call cudarc themselves.
 
+mod copies;
 mod device;
 mod pinned;
 

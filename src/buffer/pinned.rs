@@ -4,23 +4,24 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 use std::{fmt, ptr};
 
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError, HostSlice, SyncOnDrop};
 
+use super::copies::Copies;
 use super::{Element, bytes_of};
 use crate::Error;
-use crate::backend::cuda::PER_THREAD_STREAM;
+use crate::backend::Outcome;
 use crate::hook::pinned::PinnedCard;
 use crate::install::installed;
 use crate::sync::Mutex;
 
 /// Elements in pinned host memory, from the [pinned pool](crate::Device::pinned_pool) of a GPU.
 ///
-/// It goes wherever cudarc takes a host slice. A copy on its own stream returns at once, and
-/// whatever next touches the elements from the host waits for that stream. A copy on any other
-/// stream returns when it is done. Dropping it returns its memory and its address for reuse.
+/// It goes wherever cudarc takes a host slice. A copy returns at once, and whatever next touches
+/// the elements from the host waits for the buffer's stream, or for the whole context after a copy
+/// on any other. Dropping it returns its memory and its address for reuse.
 ///
 /// ```no_run
 /// use tallow::{Buffer, PinnedBuffer, cudarc::driver::CudaContext};
@@ -46,37 +47,6 @@ pub struct PinnedBuffer<T> {
     elements: PhantomData<[T]>,
 }
 
-/// Who has queued copies on the buffer's stream. Its handle can mean another stream to each thread.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Copies {
-    None,
-    By(ThreadId),
-    ByMany,
-}
-
-impl Copies {
-    fn add_this_thread(&mut self) {
-        let own = Self::By(thread::current().id());
-        let is_alone = *self == Self::None || *self == own;
-        *self = if is_alone { own } else { Self::ByMany };
-    }
-
-    /// Whether later work of this thread on `stream` is ordered behind them.
-    fn are_on(self, stream: &CudaStream) -> bool {
-        stream.cu_stream().addr() != PER_THREAD_STREAM || self == Self::By(thread::current().id())
-    }
-
-    fn finish(&mut self, stream: &CudaStream) -> Result<(), DriverError> {
-        match *self {
-            Self::None => {}
-            copies if copies.are_on(stream) => stream.synchronize()?,
-            _ => stream.context().synchronize()?,
-        }
-        *self = Self::None;
-        Ok(())
-    }
-}
-
 impl<T: Element> PinnedBuffer<T> {
     /// `len` zeros, for copies on `stream`.
     ///
@@ -92,8 +62,8 @@ impl<T: Element> PinnedBuffer<T> {
             address: card.allocate(bytes.max(1) as u64)?,
             len,
             stream: Arc::clone(stream),
-            readers: Mutex::new(Copies::None),
-            writers: Mutex::new(Copies::None),
+            readers: Mutex::default(),
+            writers: Mutex::default(),
             elements: PhantomData,
         };
         // SAFETY: the block is this buffer's, and has room for the elements.
@@ -105,7 +75,7 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// # Errors
     ///
-    /// If the wait fails.
+    /// If the wait fails, or would spoil a graph capture.
     pub fn as_slice(&self) -> Result<&[T], Error> {
         self.writers.lock().finish(&self.stream)?;
         // SAFETY: nothing is writing to them, and nothing can start to during this borrow.
@@ -116,7 +86,7 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// # Errors
     ///
-    /// If the wait fails.
+    /// If the wait fails, or would spoil a graph capture.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
         self.finish_copies()?;
         // SAFETY: nothing is using them, and nothing can start to during this borrow.
@@ -145,25 +115,17 @@ impl<T> PinnedBuffer<T> {
         ptr::slice_from_raw_parts_mut(start, self.len)
     }
 
-    fn finish_copies(&mut self) -> Result<(), DriverError> {
+    fn finish_copies(&mut self) -> Outcome {
         self.writers.lock().finish(&self.stream)?;
         self.readers.lock().finish(&self.stream)
     }
 
     /// Makes sure that a copy on `stream` comes after `earlier`.
     fn order_behind(&self, earlier: &mut Copies, stream: &CudaStream) {
-        if *stream != *self.stream || !earlier.are_on(stream) {
-            stream.context().record_err(earlier.finish(&self.stream));
+        if !earlier.precede(&self.stream, stream) && earlier.finish(&self.stream).is_err() {
+            let unordered = DriverError(CUresult::CUDA_ERROR_NOT_READY);
+            stream.context().record_err(Err::<(), _>(unordered));
         }
-    }
-
-    /// Notes a copy that is about to be queued on `stream`, or has it waited for.
-    fn follow<'a>(&self, copies: &Mutex<Copies>, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        if *stream == *self.stream {
-            copies.lock().add_this_thread();
-            return SyncOnDrop::Sync(None);
-        }
-        SyncOnDrop::sync_stream(stream)
     }
 }
 
@@ -177,9 +139,9 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         self.order_behind(&mut self.writers.lock(), stream);
-        let guard = self.follow(&self.readers, stream);
+        self.readers.lock().add(&self.stream, stream);
         // SAFETY: the caller uses the slice only in the order of `stream`.
-        (unsafe { &*self.elements() }, guard)
+        (unsafe { &*self.elements() }, SyncOnDrop::Sync(None))
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -188,18 +150,17 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
         self.order_behind(&mut self.writers.lock(), stream);
         self.order_behind(&mut self.readers.lock(), stream);
-        let guard = self.follow(&self.writers, stream);
+        self.writers.lock().add(&self.stream, stream);
         // SAFETY: the caller uses the slice only in the order of `stream`.
-        (unsafe { &mut *self.elements() }, guard)
+        (unsafe { &mut *self.elements() }, SyncOnDrop::Sync(None))
     }
 }
 
 impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
-        // cudarc reports an earlier, unrelated error in place of the first attempt.
         match self.finish_copies().or_else(|_| self.finish_copies()) {
             Ok(()) => self.card.free(self.address),
-            Err(error) => log::debug!("a pinned buffer may still be in use, and is kept: {error}"),
+            Err(error) => log::warn!("a pinned buffer may still be in use, and is kept: {error}"),
         }
     }
 }

@@ -34,6 +34,15 @@ struct Entry {
     origin: Option<KnownStream>,
     /// Ends with the graph.
     graph: Option<Arc<Timeline>>,
+    target: Target,
+}
+
+/// The graph that a capture fills.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    New,
+    /// The program's, whose other nodes may run beside the captured ones.
+    Given,
 }
 
 impl Entry {
@@ -54,7 +63,11 @@ impl Entry {
 /// # Safety
 ///
 /// `stream` must be valid, and `call` must begin a capture on it.
-pub(super) unsafe fn begin(stream: usize, call: impl FnOnce(&Driver, usize) -> Outcome) -> Outcome {
+pub(super) unsafe fn begin(
+    stream: usize,
+    target: Target,
+    call: impl FnOnce(&Driver, usize) -> Outcome,
+) -> Outcome {
     let driver = runtime::driver()?;
     let origin = streams::find(driver, stream).ok().flatten();
     if let (Some(origin), Some(_)) = (&origin, runtime::active()) {
@@ -71,6 +84,7 @@ pub(super) unsafe fn begin(stream: usize, call: impl FnOnce(&Driver, usize) -> O
         handle: stream,
         origin,
         graph: None,
+        target,
     });
     if runtime::active().is_some() {
         // Now, since the graph's handle may not outlive a capture that is spoilt or abandoned.
@@ -107,6 +121,27 @@ pub(super) unsafe fn end(stream: usize, graph: *mut usize) -> Outcome {
     });
     route::invalidate();
     outcome
+}
+
+/// Whether `capture` is known to fill a graph that the program gave.
+pub(super) fn fills_given_graph(capture: Capture) -> bool {
+    let is_it = |entry: &Entry| entry.capture.is_some_and(|listed| listed.id == capture.id);
+    (UNDER_WAY.lock().iter()).any(|entry| is_it(entry) && entry.target == Target::Given)
+}
+
+/// If `stream` is in a capture that began out of sight, expects more of those from now on.
+///
+/// # Safety
+///
+/// `stream` must be valid.
+pub(super) unsafe fn notice(driver: &Driver, stream: usize) {
+    // SAFETY: the caller vouches for the stream.
+    if !capture::may_be_under_way() && matches!(unsafe { Capture::of(driver, stream) }, Ok(Some(_)))
+    {
+        log::warn!("a graph capture began out of tallow's sight: set `captures:ask`");
+        capture::expect_unseen();
+        route::invalidate();
+    }
 }
 
 /// Forgets the captures whose streams have gone, such as the one that is being `destroyed`.

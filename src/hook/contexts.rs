@@ -8,14 +8,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use cudarc::driver::CudaContext;
+
 use super::{events, forward, runtime, streams};
-use crate::backend::cuda::{Context, Driver};
+use crate::backend::cuda::{Context, Driver, capture};
 use crate::backend::{Outcome, Status};
+use crate::pool::Card;
 use crate::sync::{Mutex, RwLock};
 
 static CONTEXTS: RwLock<Vec<Arc<Context>>> = RwLock::new(Vec::new());
-/// For each device, its primary context and the holds on it that came through the hook.
-static PRIMARIES: Mutex<BTreeMap<i32, (usize, u32)>> = Mutex::new(BTreeMap::new());
+/// For each device, the holds on its primary context that came through the hook.
+static HOLDS: Mutex<BTreeMap<i32, u32>> = Mutex::new(BTreeMap::new());
 
 /// The thread's current context, unless there is none or it was destroyed.
 pub(super) fn current(driver: &'static Driver) -> Outcome<Option<Arc<Context>>> {
@@ -48,7 +51,12 @@ pub(super) fn find(driver: &'static Driver, handle: usize) -> Outcome<Option<Arc
     Ok(look_up(&contexts).or_else(|| Some(Arc::clone(contexts.push_mut(context)))))
 }
 
-pub(super) fn on_device(device: i32) -> Vec<Arc<Context>> {
+/// tallow's record of a context that cudarc holds.
+pub(crate) fn of(context: &CudaContext) -> Outcome<Arc<Context>> {
+    find(runtime::driver()?, context.cu_ctx().addr())?.ok_or(Status::CONTEXT_IS_DESTROYED)
+}
+
+pub(crate) fn on_device(device: i32) -> Vec<Arc<Context>> {
     CONTEXTS
         .read()
         .iter()
@@ -62,16 +70,16 @@ pub(super) fn on_device(device: i32) -> Vec<Arc<Context>> {
 /// As for `cuDevicePrimaryCtxRetain`.
 pub(super) unsafe fn retain(context: *mut usize, device: i32) -> Outcome {
     let driver = runtime::driver()?;
-    let mut primaries = PRIMARIES.lock();
-    // SAFETY: the caller's own call, which writes the handle.
-    let handle = unsafe {
-        driver
-            .cuDevicePrimaryCtxRetain(context, device)
-            .map(|()| *context)
-    }?;
+    let mut holds = HOLDS.lock();
+    // SAFETY: the caller's own call.
+    unsafe { driver.cuDevicePrimaryCtxRetain(context, device) }?;
     runtime::guard_against_fork();
-    let (primary, holds) = primaries.entry(device).or_default();
-    (*primary, *holds) = (handle, *holds + 1);
+    *holds.entry(device).or_default() += 1;
+    // A library may have reset it, or dropped the last hold.
+    if let Some(earlier) = primary_of(device).filter(|known| known.has_been_replaced()) {
+        earlier.end_if(|| true);
+        forget(&earlier);
+    }
     Ok(())
 }
 
@@ -80,10 +88,10 @@ pub(super) unsafe fn retain(context: *mut usize, device: i32) -> Outcome {
 /// As for `cuDevicePrimaryCtxRelease`.
 pub(super) unsafe fn release(device: i32) -> Outcome {
     let driver = runtime::driver()?;
-    let mut primaries = PRIMARIES.lock();
+    let mut all_holds = HOLDS.lock();
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuDevicePrimaryCtxRelease_v2(device) };
-    let (primary, holds) = primaries.entry(device).or_default();
+    let holds = all_holds.entry(device).or_default();
     if *holds > 1 {
         call()?;
     } else {
@@ -91,7 +99,7 @@ pub(super) unsafe fn release(device: i32) -> Outcome {
         // Libraries hold it behind tallow's back, so it may live on.
         let is_active = || driver.primary_context_is_active(device);
         let has_ended = || is_active().or_else(|_| is_active()) == Ok(false);
-        end(primary_of(device, *primary), call, has_ended)?;
+        end(primary_of(device), call, has_ended)?;
     }
     *holds = holds.saturating_sub(1);
     Ok(())
@@ -102,12 +110,11 @@ pub(super) unsafe fn release(device: i32) -> Outcome {
 /// As for `cuDevicePrimaryCtxReset`.
 pub(super) unsafe fn reset(device: i32) -> Outcome {
     let driver = runtime::driver()?;
-    let primaries = PRIMARIES.lock();
+    let _holds = HOLDS.lock();
     empty_pinned_cache(device);
-    let primary = primaries.get(&device).map_or(0, |&(primary, _)| primary);
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuDevicePrimaryCtxReset_v2(device) };
-    end(primary_of(device, primary), call, || true)
+    end(primary_of(device), call, || true)
 }
 
 /// # Safety
@@ -133,11 +140,14 @@ fn empty_pinned_cache(device: i32) {
     }
 }
 
-/// If no retain was seen, so that `handle` is 0, the device's first context is taken for it.
-fn primary_of(device: i32, handle: usize) -> Option<Arc<Context>> {
+fn primary_of(device: i32) -> Option<Arc<Context>> {
     on_device(device)
         .into_iter()
-        .find(|context| handle == 0 || context.handle() == handle)
+        .find(|context| context.is_primary())
+}
+
+fn card_of(context: &Context) -> Option<&'static Card> {
+    Some(&runtime::active()?.opened_gpu(context.device())?.card)
 }
 
 /// Makes `call`, which may end `context`.
@@ -149,11 +159,12 @@ fn end(
     let Some(context) = context else {
         return call();
     };
-    let gpu = runtime::active().and_then(|runtime| runtime.opened_gpu(context.device()));
-    if let Some(gpu) = gpu {
+    if let Some(card) = card_of(&context) {
         // Its fences will count as passed from now on, so they must have.
-        let _ = context.synchronize();
-        if let Err(status) = gpu.card.empty(None, 0) {
+        if !capture::may_be_under_way() {
+            let _ = context.synchronize();
+        }
+        if let Err(status) = card.empty(None, 0) {
             log::debug!(
                 "GPU {} keeps its cache past its context: {status}",
                 context.device()
@@ -168,13 +179,22 @@ fn end(
         outcome.is_ok() && has_ended()
     });
     if context.has_ended() {
-        CONTEXTS.write().retain(|known| !known.has_ended());
-        events::forget(&context);
-        streams::forget_ended();
-        if let Some(gpu) = gpu.filter(|_| on_device(context.device()).is_empty()) {
-            gpu.card.forget_unmapped_pages();
-            forward::forget(&gpu.card);
-        }
+        forget(&context);
     }
     outcome
+}
+
+/// Forgets all that has died with `context`.
+fn forget(context: &Context) {
+    CONTEXTS.write().retain(|known| !known.has_ended());
+    events::forget(context);
+    streams::forget_ended();
+    if let Some(card) = card_of(context) {
+        if context.is_primary() {
+            card.forget_unmapped_pages();
+        }
+        if on_device(context.device()).is_empty() {
+            forward::forget(card);
+        }
+    }
 }

@@ -4,6 +4,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::captures::Target;
 use super::{allocate, captures, contexts, driver_pools, events, forward, peers, streams, waits};
 use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM};
 use crate::backend::{Outcome, Status};
@@ -63,17 +64,17 @@ macro_rules! for_each_entry_point {
             fn cuCtxRecordEvent(context: usize, event: usize) = events::spend(event)?.cuCtxRecordEvent(context, event);
 
             fn cuStreamBeginCapture_v2(stream: usize, mode: u32) =
-                captures::begin(plain(stream), |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
+                captures::begin(plain(stream), Target::New, |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
             fn cuStreamBeginCapture_v2_ptsz(stream: usize, mode: u32) =
-                captures::begin(ptsz(stream), |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
+                captures::begin(ptsz(stream), Target::New, |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
             fn cuStreamBeginCaptureToGraph(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(plain(stream), |driver, stream| {
+            ) = captures::begin(plain(stream), Target::Given, |driver, stream| {
                 driver.cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode)
             });
             fn cuStreamBeginCaptureToGraph_ptsz(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(ptsz(stream), |driver, stream| {
+            ) = captures::begin(ptsz(stream), Target::Given, |driver, stream| {
                 driver.cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode)
             });
             fn cuStreamEndCapture(stream: usize, graph: *mut usize) = captures::end(plain(stream), graph);

@@ -5,31 +5,40 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::foreign_blocks::{self, ForeignBlocks};
 use super::runtime::{self, Runtime};
-use super::{choice, observe, streams};
+use super::{choice, observe, route, streams};
 use crate::backend::cuda::capture;
 use crate::backend::{Outcome, Status};
 use crate::heap::Block;
 use crate::pool::{Account, Card, Patience};
 use crate::sync::Mutex;
 
-/// Each with its card, by address.
-static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, Block)>> = Mutex::new(BTreeMap::new());
+static BLOCKS: Mutex<ForeignBlocks> = Mutex::new(ForeignBlocks::new());
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 static FREES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// The size of the request that a pool with a limit has just refused.
-    static REFUSED: Cell<Option<usize>> = const { Cell::new(None) };
+    /// The size of the request that a pool with a limit has just refused, and that pool's id.
+    static REFUSED: Cell<Option<(usize, u64)>> = const { Cell::new(None) };
 }
 
 /// Burn repeats a refused request as a plain allocation, which belongs to no pool and would get
 /// round the pool's limit. So that repeat is refused too.
 pub(super) fn expect_repeat(bytes: usize, pool: &Account) {
-    REFUSED.set((pool.limit() != u64::MAX).then_some(bytes));
+    REFUSED.set((pool.limit() != u64::MAX).then_some((bytes, pool.id())));
+}
+
+fn is_repeat(bytes: usize) -> bool {
+    let pool_in_force = || {
+        let runtime = runtime::active()?;
+        let gpu = runtime.opened_gpu(runtime.driver.current_device().ok()?)?;
+        let chosen = route::scope(gpu.card.ordinal()).or_else(|| gpu.choices.in_force().0);
+        Some(chosen.map_or(gpu.card.default_pool().id(), |pool| pool.account.id()))
+    };
+    (REFUSED.take()).is_some_and(|(size, pool)| size == bytes && pool_in_force() == Some(pool))
 }
 
 /// The allocations and frees that reached the hook but no card.
@@ -47,11 +56,7 @@ pub(super) fn count_free() {
 
 /// The live blocks that the driver has served on `card`.
 pub(crate) fn blocks(card: &Card) -> Vec<Block> {
-    let blocks = BLOCKS.lock();
-    let on_card = blocks
-        .values()
-        .filter(|(owner, _)| std::ptr::eq(*owner, card));
-    on_card.map(|&(_, block)| block).collect()
+    foreign_blocks::on_card(&BLOCKS.lock(), card)
 }
 
 /// # Safety
@@ -59,7 +64,7 @@ pub(crate) fn blocks(card: &Card) -> Vec<Block> {
 /// As for `cuMemAlloc`.
 pub(super) unsafe fn allocate_plainly(address: *mut u64, bytes: usize) -> Outcome {
     let driver = runtime::driver()?;
-    if REFUSED.take() == Some(bytes) {
+    if is_repeat(bytes) {
         return Err(Status::OUT_OF_MEMORY);
     }
     // SAFETY: the caller's own call.
@@ -84,10 +89,8 @@ pub(super) unsafe fn allocate(
 ) -> Outcome {
     count_allocation();
     let (driver, bytes) = (runtime.driver, bytes as u64);
-    let device = match stream.and_then(|stream| streams::find(driver, stream).ok()?) {
-        Some(stream) => Ok(stream.context.device()),
-        None => driver.current_device(),
-    };
+    // SAFETY: the caller vouches for the stream.
+    let device = unsafe { streams::device_of(driver, stream) };
     // A graph's memory is not taken now, and its free may never come through here.
     // SAFETY: the caller vouches for the stream.
     let is_captured = stream.is_some_and(|stream| unsafe { capture::is_capturing(driver, stream) });

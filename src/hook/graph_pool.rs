@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 
 use super::runtime::Runtime;
-use super::streams;
+use super::{captures, streams};
 use crate::backend::cuda::Driver;
 use crate::backend::cuda::capture::{self, Capture};
 use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
@@ -51,7 +51,7 @@ pub(super) fn is_its_account(pool: &Account) -> bool {
 }
 
 impl Branch {
-    /// `None` unless the graph pool is on and `stream` is capturing.
+    /// `None` unless the graph pool is on and `stream` is capturing a graph of its own.
     ///
     /// # Safety
     ///
@@ -61,10 +61,15 @@ impl Branch {
             return None;
         }
         let driver = runtime.driver;
+        // SAFETY: the caller vouches for the stream.
+        let capture = unsafe { Capture::of(driver, stream) }.ok()??;
+        // Two captures into one graph would share temporaries, and run at the same time.
+        if captures::fills_given_graph(capture) {
+            return None;
+        }
         Some(Self {
             driver,
-            // SAFETY: the caller vouches for the stream.
-            capture: unsafe { Capture::of(driver, stream) }.ok()??,
+            capture,
             stream: streams::find(driver, stream).ok()??.timeline.id(),
         })
     }

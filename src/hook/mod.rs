@@ -8,11 +8,12 @@
 mod allocate;
 mod captures;
 pub(crate) mod choice;
-mod contexts;
+pub(crate) mod contexts;
 mod debug;
 mod driver_pools;
 pub mod entries;
 mod events;
+mod foreign_blocks;
 pub(crate) mod forward;
 mod graph_pool;
 pub(crate) mod guests;

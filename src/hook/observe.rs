@@ -2,18 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{choice, forward, runtime};
+use super::foreign_blocks::{self, ForeignBlocks};
+use super::{choice, forward, runtime, streams};
 use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM, capture};
 use crate::backend::{Outcome, Status};
 use crate::heap::{Block, Request};
 use crate::pool::{Card, Event};
 use crate::sync::Mutex;
 
-/// By address. Held while the card is told, so that observers see an address's events in order.
-static BLOCKS: Mutex<BTreeMap<u64, (&'static Card, Block)>> = Mutex::new(BTreeMap::new());
+/// Held while the card is told, so that observers see an address's events in order.
+static BLOCKS: Mutex<ForeignBlocks> = Mutex::new(ForeignBlocks::new());
 
 /// Makes `call`, which allocates on `stream`, or plainly.
 ///
@@ -35,7 +35,8 @@ pub(super) unsafe fn allocate(
     // SAFETY: the caller vouches for the stream.
     let is_captured =
         stream.is_some_and(|stream| unsafe { capture::is_capturing(runtime.driver, stream) });
-    let Some(card) = current_card().filter(|_| bytes > 0 && !is_captured) else {
+    // SAFETY: likewise.
+    let Some(card) = unsafe { card_of(stream) }.filter(|_| bytes > 0 && !is_captured) else {
         return outcome;
     };
     match (outcome, Request::new(bytes as u64, choice::label_on(card))) {
@@ -66,8 +67,12 @@ pub(super) fn free(address: u64, stream: Option<usize>) {
     }
 }
 
-pub(super) fn waited(stream: usize) {
-    if let Some(card) = current_card() {
+/// # Safety
+///
+/// `stream` must be valid.
+pub(super) unsafe fn waited(stream: usize) {
+    // SAFETY: the caller vouches for the stream.
+    if let Some(card) = unsafe { card_of(Some(stream)) } {
         let stream = stream_id(Some(stream));
         card.tell(card.default_pool(), || Event::Synchronized { stream });
     }
@@ -75,21 +80,17 @@ pub(super) fn waited(stream: usize) {
 
 /// The live blocks on `card`.
 pub(crate) fn blocks(card: &Card) -> Vec<Block> {
-    let blocks = BLOCKS.lock();
-    let on_card = blocks
-        .values()
-        .filter(|(owner, _)| std::ptr::eq(*owner, card));
-    on_card.map(|&(_, block)| block).collect()
+    foreign_blocks::on_card(&BLOCKS.lock(), card)
 }
 
-fn current_card() -> Option<&'static Card> {
+/// # Safety
+///
+/// `stream` must be valid.
+unsafe fn card_of(stream: Option<usize>) -> Option<&'static Card> {
     let runtime = runtime::observing()?;
-    Some(
-        &runtime
-            .gpu(runtime.driver.current_device().ok()?)
-            .ok()?
-            .card,
-    )
+    // SAFETY: the caller vouches for the stream.
+    let device = unsafe { streams::device_of(runtime.driver, stream) };
+    Some(&runtime.gpu(device.ok()?).ok()?.card)
 }
 
 /// A created stream goes by its handle, which is an address, and each thread's by a small number.

@@ -174,6 +174,10 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
         return None;
     }
     let gpu = runtime.gpu(device).ok()?;
+    // Pages that cannot be mapped belong to the primary context, and die with it.
+    if gpu.card.abilities().addresses.is_none() && !known.context.is_primary() {
+        return None;
+    }
     let chosen = scope(gpu.card.ordinal());
     let scope = chosen.as_ref().map(|pool| pool.account.id());
     let (device_pool, device_label) = gpu.choices.in_force();
@@ -196,6 +200,8 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
             known.routes.clear();
         }
         known.driver = Some(runtime.driver);
+        // A route outlasts a handle of the default pool, and is then made anew.
+        (known.routes).retain(|old| (old.key, old.scope) != (key, scope));
         known.routes.insert(0, route.clone());
     });
     route.open()

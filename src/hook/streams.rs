@@ -10,10 +10,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{captures, contexts, route, runtime};
-use crate::backend::Outcome;
 use crate::backend::cuda::{
     Context, CudaStream, Driver, LEGACY_STREAM, PER_THREAD_STREAM, capture, output,
 };
+use crate::backend::{Outcome, Status};
 use crate::pool::Timeline;
 use crate::safeguard::Safeguard;
 use crate::sync::RwLock;
@@ -80,13 +80,13 @@ fn default_stream(context: Arc<Context>, handle: usize) -> Option<KnownStream> {
     // SAFETY: the default streams live as long as their context, or are closed with their thread.
     let new = || unsafe { KnownStream::new(Arc::clone(&context), handle) };
     if handle == LEGACY_STREAM || !Safeguard::PerThreadIdentity.is_on() {
-        return Some(
-            SHARED
-                .write()
-                .entry((handle, context.handle()))
-                .or_insert_with(new)
-                .clone(),
-        );
+        let mut streams = SHARED.write();
+        let known = (streams.entry((handle, context.handle()))).or_insert_with(new);
+        // It was entered just as its context ended, and the handle has passed on since.
+        if known.context.has_ended() {
+            *known = new();
+        }
+        return Some(known.clone());
     }
     let private = PRIVATE.try_with(|streams| {
         let streams = &mut streams.borrow_mut().0;
@@ -126,16 +126,9 @@ pub(super) unsafe fn users(
         if let Some(stream) = find(driver, handle)? {
             return Ok(vec![stream.timeline]);
         }
-        // SAFETY: the caller vouches for the handle. Asking a capturing stream would spoil it.
-        let context = match unsafe { capture::is_capturing(driver, handle) } {
-            true => driver.current_context()?,
-            // SAFETY: as above.
-            false => output(|out| unsafe { driver.cuStreamGetCtx(handle, out) })?,
-        };
-        return Ok(contexts::find(driver, context)?
-            .map(for_now)
-            .into_iter()
-            .collect());
+        // SAFETY: the caller vouches for the handle.
+        let context = unsafe { context_of_unknown(driver, handle) }?;
+        return Ok(context.map(for_now).into_iter().collect());
     }
 
     let mut users: Vec<_> = contexts::current(driver)?.into_iter().collect();
@@ -147,6 +140,41 @@ pub(super) unsafe fn users(
         None => for_now(context),
     };
     Ok(users.into_iter().map(timeline).collect())
+}
+
+/// The GPU that an allocation on `stream`, or a plain one, lands on.
+///
+/// # Safety
+///
+/// `stream` must be valid.
+pub(super) unsafe fn device_of(driver: &'static Driver, stream: Option<usize>) -> Outcome<i32> {
+    let Some(handle) = stream.filter(|&handle| handle > PER_THREAD_STREAM) else {
+        return driver.current_device();
+    };
+    let context = match find(driver, handle)? {
+        Some(stream) => Some(stream.context),
+        // SAFETY: the caller vouches for the stream.
+        None => unsafe { context_of_unknown(driver, handle) }?,
+    };
+    Ok(context.ok_or(Status::INVALID_CONTEXT)?.device())
+}
+
+/// # Safety
+///
+/// `handle` must be a valid stream.
+unsafe fn context_of_unknown(
+    driver: &'static Driver,
+    handle: usize,
+) -> Outcome<Option<Arc<Context>>> {
+    // SAFETY: the caller vouches for the handle.
+    unsafe {
+        if capture::is_capturing(driver, handle) {
+            captures::notice(driver, handle);
+            // Asking a capturing stream for its context would spoil the capture.
+            return contexts::current(driver);
+        }
+        contexts::find(driver, output(|out| driver.cuStreamGetCtx(handle, out))?)
+    }
 }
 
 /// Forgets the streams of contexts that have ended.

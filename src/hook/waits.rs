@@ -14,9 +14,7 @@ use crate::pool::Event;
 /// As for `cuStreamSynchronize`.
 pub(super) unsafe fn on_stream(stream: usize) -> Outcome {
     // SAFETY: the caller's own call.
-    around(stream, |driver| unsafe {
-        driver.cuStreamSynchronize(stream)
-    })
+    unsafe { around(stream, |driver| driver.cuStreamSynchronize(stream)) }
 }
 
 /// candle never waits otherwise: a copy into pageable memory returns when it is done.
@@ -31,18 +29,23 @@ pub(super) unsafe fn read_back(
     stream: usize,
 ) -> Outcome {
     // SAFETY: the caller's own call.
-    around(stream, |driver| unsafe {
-        driver.cuMemcpyDtoHAsync_v2(host, address, bytes, stream)
-    })
+    unsafe {
+        around(stream, |driver| {
+            driver.cuMemcpyDtoHAsync_v2(host, address, bytes, stream)
+        })
+    }
 }
 
 pub(super) fn on_context() -> Outcome {
     let stream = crate::backend::cuda::PER_THREAD_STREAM;
-    // SAFETY: the call has no arguments.
-    around(stream, |driver| unsafe { driver.cuCtxSynchronize() })
+    // SAFETY: the call has no arguments, and a default stream is always valid.
+    unsafe { around(stream, |driver| driver.cuCtxSynchronize()) }
 }
 
-fn around(stream: usize, wait: impl FnOnce(&Driver) -> Outcome) -> Outcome {
+/// # Safety
+///
+/// `stream` must be valid.
+unsafe fn around(stream: usize, wait: impl FnOnce(&Driver) -> Outcome) -> Outcome {
     let driver = runtime::driver()?;
     let served = runtime::active().and_then(|runtime| {
         let stream = streams::find(driver, stream).ok()??;
@@ -52,7 +55,8 @@ fn around(stream: usize, wait: impl FnOnce(&Driver) -> Outcome) -> Outcome {
         ))
     });
     let Some((card, timeline)) = served else {
-        return wait(driver).inspect(|()| observe::waited(stream));
+        // SAFETY: the caller vouches for the stream.
+        return wait(driver).inspect(|()| unsafe { observe::waited(stream) });
     };
     card.before_wait(&timeline);
     wait(driver)?;

@@ -14,7 +14,8 @@ use crate::{Adapter, Device, Error, Pool, SleepError};
 /// One device's way through a [`Plan`], out and back. `T` is what a stage keeps.
 ///
 /// While it lasts, the device's limit is what was live at its start plus the planned peak. If the
-/// job turns out to need more, a warning is logged and the limit rises to the budgets' cap.
+/// job turns out to need more, a warning is logged and the limit rises to the budgets' cap. A lower
+/// limit of the program's own still binds, and the peaks of runs that overlap add up.
 ///
 /// ```no_run
 /// # use tallow::plan::{Budgets, Job};
@@ -197,23 +198,20 @@ fn asleep(pool: &Pool) -> u64 {
 /// Holds the cache to the planned peak, which it would otherwise pass to save driver calls.
 struct PlannedLimit {
     card: &'static Card,
-    earlier: u64,
 }
 
 impl PlannedLimit {
     fn impose(card: &'static Card, plan: &Plan) -> Result<Self, Error> {
         card.trim(None, 0, Patience::Full)?;
-        let earlier = card.limit();
-        let on_top = |bytes: u64| card.taken().saturating_add(bytes).min(earlier);
         let cap = plan.budgets.device_cap.unwrap_or(u64::MAX);
-        card.set_soft_limit(on_top(plan.peak.device), on_top(cap));
-        Ok(Self { card, earlier })
+        card.begin_plan(plan.peak.device, cap);
+        Ok(Self { card })
     }
 }
 
 impl Drop for PlannedLimit {
     fn drop(&mut self) {
-        self.card.set_limit(self.earlier);
+        self.card.end_plan();
     }
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use crate::backend::cuda::capture::{self, Capturing};
 use crate::backend::cuda::{Link, Piece, Pinned};
+use crate::hook::contexts;
 use crate::install::installed;
 use crate::machine::{Machine, ThisMachine};
 use crate::pool::Store;
@@ -33,7 +34,7 @@ impl<A: Adapter> Device<A> {
     /// From this call until a wake has succeeded, the pool's tensors may be dropped but not used,
     /// by any thread or graph: there is no memory at their addresses. That includes whatever a
     /// framework has cached while the pool was in scope. No other thread may allocate from the
-    /// pool during the call.
+    /// pool during the call, and work of other GPUs on its tensors must have ended.
     ///
     /// # Errors
     ///
@@ -102,6 +103,12 @@ impl<A: Adapter> Device<A> {
             Capturing::Yes => Err(SleepError::InUse),
             Capturing::No | Capturing::Perhaps => Ok(link.synchronize()?),
         })?;
+        let contexts = contexts::on_device(card.ordinal() as i32);
+        if contexts.len() > 1 {
+            contexts
+                .iter()
+                .try_for_each(|context| context.synchronize())?;
+        }
         card.sleep(pool.account(), |blocks| Ok(Box::new(save(link, blocks)?)))
     }
 }

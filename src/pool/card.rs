@@ -24,6 +24,7 @@ pub(crate) struct Card {
     pub(super) slack: Size,
     /// See [`super::guards`].
     pub(super) has_guards: bool,
+    /// The program's own. A plan may set a lower one.
     pub(super) limit: AtomicU64,
     default_pool: Arc<Account>,
     /// Held for the whole of a miss.
@@ -95,11 +96,11 @@ impl Card {
 
     /// The most bytes that the process may have on the card; `u64::MAX` if there is no limit.
     pub(crate) fn limit(&self) -> u64 {
-        self.limit.load(Relaxed)
+        self.limit.load(Relaxed).min(self.relief.planned_limit())
     }
 
     pub(crate) fn set_limit(&self, bytes: u64) {
-        self.set_soft_limit(bytes, bytes);
+        self.limit.store(bytes, Relaxed);
     }
 
     /// The lane of `pool` for `stream`. It serves until the stream is closed or the pool retired.

@@ -8,19 +8,40 @@ use super::ledger::Book;
 use super::{Account, Card, Failure, Lane, Patience};
 use crate::Bytes;
 use crate::heap::Request;
+use crate::sync::{Mutex, MutexGuard};
 
 /// A callback that keeps claiming success must not hang the program.
 const MAX_RESCUES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Relief {
-    /// What the limit becomes at the next shortage, if that is more.
-    stretched_limit: AtomicU64,
+    /// Changes under the lock of `planned`. The host has none, so a fork never meets that lock.
+    runs: AtomicUsize,
+    planned: Mutex<Planned>,
     /// Has pages of host memory, and addresses and books of its own.
     overflow: OnceLock<Box<Card>>,
     trials: AtomicUsize,
     /// Allocations that have failed in trials.
     refusals: AtomicU64,
+}
+
+/// What the plans that are running allow together. All zero if there are none.
+#[derive(Default)]
+struct Planned {
+    limit: u64,
+    /// What the limit becomes at the next shortage.
+    cap: u64,
+}
+
+impl Relief {
+    pub(super) fn planned_limit(&self) -> u64 {
+        self.in_force().map_or(u64::MAX, |planned| planned.limit)
+    }
+
+    fn in_force(&self) -> Option<MutexGuard<'_, Planned>> {
+        let is_running = || self.runs.load(Relaxed) > 0;
+        (is_running().then(|| self.planned.lock())).filter(|_| is_running())
+    }
 }
 
 impl Card {
@@ -38,7 +59,7 @@ impl Card {
             } else if self.is_on_trial() {
                 relief.refusals.fetch_add(1, Relaxed);
                 return None;
-            } else if round == 0 && self.limit() < relief.stretched_limit.load(Relaxed) {
+            } else if round == 0 && self.can_stretch_limit() {
                 // Stretching is for good, and a prefetch may only have had pages in hand.
                 let _ = self.trim(None, 0, Patience::Full);
             } else if !self.stretch_limit() && !self.call_rescue(pool, bytes) {
@@ -48,20 +69,36 @@ impl Card {
         attempt()
     }
 
-    /// Sets the limit to `soft`. The first shortage raises it to `hard`.
-    pub(crate) fn set_soft_limit(&self, soft: u64, hard: u64) {
-        self.limit.store(soft, Relaxed);
-        self.relief.stretched_limit.store(hard, Relaxed);
+    /// Holds the card to `peak` more bytes until [`Self::end_plan`], or to `cap` after a shortage.
+    pub(crate) fn begin_plan(&self, peak: u64, cap: u64) {
+        let taken = self.taken();
+        let mut planned = self.relief.planned.lock();
+        self.relief.runs.fetch_add(1, Relaxed);
+        planned.limit = planned.limit.max(taken).saturating_add(peak);
+        planned.cap = planned.cap.max(taken).saturating_add(cap);
+    }
+
+    pub(crate) fn end_plan(&self) {
+        let mut planned = self.relief.planned.lock();
+        if self.relief.runs.fetch_sub(1, Relaxed) == 1 {
+            *planned = Planned::default();
+        }
+    }
+
+    fn can_stretch_limit(&self) -> bool {
+        let own = self.limit.load(Relaxed);
+        (self.relief.in_force()).is_some_and(|planned| planned.limit < planned.cap.min(own))
     }
 
     fn stretch_limit(&self) -> bool {
-        let hard = self.relief.stretched_limit.load(Relaxed);
-        let soft = self.limit.fetch_max(hard, Relaxed);
-        if soft < hard {
-            let (ordinal, soft) = (self.ordinal(), Bytes(soft));
-            log::warn!("GPU {ordinal} needs more than the {soft} that were planned");
+        if !self.can_stretch_limit() {
+            return false;
         }
-        soft < hard
+        let (ordinal, limit) = (self.ordinal(), Bytes(self.limit()));
+        log::warn!("GPU {ordinal} needs more than the {limit} that were planned");
+        let mut planned = self.relief.planned.lock();
+        planned.limit = planned.cap;
+        true
     }
 
     /// Has `host` serve what this card cannot. Only the first call counts.

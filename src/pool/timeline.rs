@@ -210,7 +210,11 @@ impl Ticket {
 
     /// A fence to wait for, unless the work has finished.
     fn pending_mark(&self) -> Outcome<Option<Mark>> {
-        // Under the lock, or another thread could see the fence pass and drop it in between.
+        // A forked child may get here, and must not wait for the lock.
+        if self.is_finished() {
+            return Ok(None);
+        }
+        // Again under the lock, or another thread could see the fence pass and drop it in between.
         let mut marks = self.timeline.marks.lock();
         if self.is_finished() {
             return Ok(None);

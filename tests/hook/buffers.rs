@@ -1,10 +1,12 @@
 //! Typed buffers on the card and in pinned host memory, used through cudarc.
 
-use tallow::{Buffer, Config, Error, PinnedBuffer, Size};
-use tallow_sim::cuda::Stream;
+use tallow::cudarc::driver::sys::CUresult;
+use tallow::cudarc::driver::{CudaContext, DriverError};
+use tallow::{Buffer, Config, Error, FixedArena, PinnedBuffer, Size};
+use tallow_sim::cuda::{CaptureMode, Stream};
 use tallow_sim::{Quirk, Work};
 
-use crate::support::{Code, GIB, MIB, Rig, card, run, run_with};
+use crate::support::*;
 
 /// Elements of four bytes in a MiB.
 const WORDS: usize = 1 << 18;
@@ -110,6 +112,65 @@ fn a_pinned_buffer_is_reused_only_after_its_copies_on_any_stream() {
             let _successor = PinnedBuffer::<u32>::zeros(&own, 2).unwrap();
             assert_eq!(stream.clone_dtoh(&on_card).unwrap(), [5, 5]);
         }
+    });
+}
+
+#[test]
+fn a_pinned_buffer_carries_data_between_cards() {
+    run(
+        Settings::new().cards([GIB, GIB]).work(Work::UntilWaited),
+        |rig| {
+            let [first, second] =
+                [0, 1].map(|card| CudaContext::new(card).unwrap().per_thread_stream());
+            let source = first.clone_htod(&[3_u32, 4]).unwrap();
+            let mut target = second.alloc_zeros::<u32>(2).unwrap();
+            let mut staged = PinnedBuffer::<u32>::zeros(&first, 2).unwrap();
+            first.memcpy_dtoh(&source, &mut staged).unwrap();
+            second.memcpy_htod(&staged, &mut target).unwrap();
+            assert_eq!(
+                rig.cuda.current().unwrap().0,
+                second.context().cu_ctx().addr()
+            );
+            staged.as_mut_slice().unwrap().fill(0);
+            assert_eq!(second.clone_dtoh(&target).unwrap(), [3, 4]);
+        },
+    );
+}
+
+#[test]
+fn an_error_that_cudarc_has_stored_skips_no_wait() {
+    run(card(GIB).work(Work::UntilWaited), |rig| {
+        let own = rig.context().default_stream();
+        for stream in [own.clone(), own.fork().unwrap()] {
+            let source = stream.clone_htod(&[3_u32, 4]).unwrap();
+            let mut staged = PinnedBuffer::<u32>::zeros(&own, 2).unwrap();
+            stream.memcpy_dtoh(&source, &mut staged).unwrap();
+            let earlier = Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE));
+            own.context().record_err::<()>(earlier);
+            assert_eq!(staged.as_slice().unwrap(), [3, 4]);
+            assert_eq!(own.context().check_err(), earlier);
+        }
+    });
+}
+
+#[test]
+fn buffers_and_arenas_can_be_dropped_during_a_capture() {
+    run(card(GIB), |rig| {
+        let context = rig.context();
+        let mut on_card = context.default_stream().alloc_zeros::<u32>(2).unwrap();
+        let streams = [
+            context.default_stream(),
+            context.per_thread_stream(),
+            context.new_stream().unwrap(),
+        ];
+        let staged = streams.map(|stream| {
+            let staged = PinnedBuffer::<u32>::zeros(&stream, 2).unwrap();
+            stream.memcpy_htod(&staged, &mut on_card).unwrap();
+            staged
+        });
+        let arena = FixedArena::on_device(&context.default_stream(), 64 << 20, 8).unwrap();
+        rig.capture(OWN, CaptureMode::Global, || drop((staged, arena)));
+        assert!(rig.sim.used_bytes(0) < 64 * MIB);
     });
 }
 

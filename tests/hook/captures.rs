@@ -4,7 +4,7 @@ use tallow::{Captures, Config};
 use tallow_sim::cuda::{CaptureMode, Stream};
 use tallow_sim::{Quirk, Work};
 
-use crate::actors::are_apart;
+use crate::actors::{Log, are_apart, capture};
 use crate::support::*;
 
 const RELEASE_THRESHOLD: u32 = 4;
@@ -248,6 +248,24 @@ fn captures_begun_out_of_tallows_sight_are_found_by_asking() {
             rig.cuda.launch_graph(graph, OWN).unwrap();
         });
     }
+}
+
+#[test]
+fn a_free_in_a_capture_on_a_stream_of_the_runtimes_starts_the_asking() {
+    let log = Log::start();
+    run(card(GIB), |rig| {
+        let (runtime, input) = (rig.sim.cuda(), rig.allocate(8 * MIB));
+        rig.cuda.synchronize(OWN).unwrap();
+        let stream = runtime.create_stream().unwrap();
+        let (graph, ()) = capture(runtime, stream, CaptureMode::Global, || {
+            rig.sim.kernel(stream, &[input]).unwrap();
+            rig.cuda.free_async(input, stream).unwrap();
+            rig.on_new_thread(keep_tallow_busy);
+        });
+        assert!(are_apart(rig.allocate(8 * MIB), input, 8 * MIB));
+        rig.cuda.launch_graph(graph, stream).unwrap();
+        assert_eq!(log.count("set `captures:ask`"), 1);
+    });
 }
 
 #[test]

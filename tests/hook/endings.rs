@@ -136,6 +136,34 @@ fn a_live_block_survives_a_reset_and_its_page_is_shared_again() {
 }
 
 #[test]
+fn a_reset_out_of_sight_is_noticed_at_the_next_retain() {
+    run(card(GIB), |rig| {
+        for _ in 0..3 {
+            use_every_kind_of_stream(rig);
+            rig.sim.cuda().reset_primary(0).unwrap();
+            rig.cuda.bind(0).unwrap();
+        }
+        rig.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn without_virtual_memory_no_block_lies_in_the_pages_of_a_context_that_has_ended() {
+    run(card(GIB).quirk(Quirk::NoVirtualMemory), |rig| {
+        let primary = rig.cuda.current().unwrap();
+        let stream = rig.cuda.create_stream().unwrap();
+        let created = rig.cuda.create_context(0).unwrap();
+        let (ours, theirs) = (rig.allocate_on(stream, 1000), rig.allocate(1000));
+        rig.cuda.destroy_context(created).unwrap();
+        rig.cuda.set_current(primary).unwrap();
+        for block in [ours, theirs, rig.allocate_on(stream, 1000)] {
+            rig.stamp(block, 1000);
+            rig.assert_stamped(block, 1000);
+        }
+    });
+}
+
+#[test]
 fn a_reset_ends_a_capture() {
     run(card(GIB), |rig| {
         rig.cuda.begin_capture(OWN, CaptureMode::Relaxed).unwrap();

@@ -201,3 +201,17 @@ fn it_also_serves_captures_that_are_found_by_asking() {
         rig.assert_nothing_is_left();
     });
 }
+
+#[test]
+fn captures_into_a_graph_of_the_programs_share_no_temporaries() {
+    with_graph_pool(card(GIB), |rig| {
+        let graph = rig.cuda.create_graph().unwrap();
+        let begin = || rig.cuda.begin_capture_to(OWN, graph, CaptureMode::Global);
+        for _ in 0..2 {
+            begin().unwrap();
+            rig.free(rig.allocate(MIB));
+            rig.cuda.end_capture(OWN).unwrap();
+        }
+        assert_eq!(rig.sim.calls("cuMemAllocAsync"), 2);
+    });
+}

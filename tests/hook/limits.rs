@@ -108,3 +108,32 @@ fn a_callback_that_lies_or_panics_only_fails_the_request() {
         rig.allocate(MIB);
     });
 }
+
+#[test]
+fn a_pools_refusal_is_not_held_against_a_plain_allocation_outside_it() {
+    run(card(GIB), |rig| {
+        let pool = rig.device.create_pool("small");
+        pool.set_limit(Some(Size::bytes(4 * MIB))).unwrap();
+        let refused = Err(Code::OUT_OF_MEMORY);
+        let inside = || {
+            assert_eq!(rig.cuda.alloc_async(8 * MIB, OWN), refused);
+            assert_eq!(rig.cuda.alloc(8 * MIB), refused);
+            assert_eq!(rig.cuda.alloc_async(8 * MIB, OWN), refused);
+        };
+        rig.device.with_pool(&pool, inside).unwrap();
+        rig.cuda.alloc(8 * MIB).unwrap();
+    });
+}
+
+#[test]
+fn a_block_on_an_unseen_stream_counts_against_that_streams_card() {
+    for config in [Config::default(), Config::default().observe_only(true)] {
+        run_with(Settings::new().cards([GIB, GIB]), config, |rig| {
+            let stream = rig.sim.cuda().create_stream().unwrap();
+            rig.cuda.bind(1).unwrap();
+            rig.allocate_on(stream, 8 * MIB);
+            let live = |card| tallow::device(card).unwrap().snapshot().owners.len();
+            assert_eq!([0, 1].map(live), [1, 0]);
+        });
+    }
+}

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use tallow::plan::{Budgets, Job, Plan, Run, Stage, Step, Tier};
-use tallow::{ByOrdinal, SleepError};
+use tallow::{ByOrdinal, Size, SleepError};
 
 use crate::sleep::assert_nothing_is_left;
 use crate::spill_files::open_files_in;
@@ -156,5 +156,17 @@ fn hundreds_of_sleeping_stages_leave_addresses_for_a_large_block() {
         }
         let _large = rig.own(900 * MIB);
         assert!(rig.device.stats().allocated.current >= 900 * MIB);
+    });
+}
+
+#[test]
+fn runs_that_overlap_add_up_and_leave_the_programs_own_limit() {
+    with_plan(|rig, plan| {
+        let [first, second] = [(); 2].map(|()| rig.device.start::<()>(plan).unwrap());
+        assert_eq!(rig.device.limit(), Some(2 * plan.peak.device));
+        rig.device.set_limit(Some(Size::bytes(GIB / 2))).unwrap();
+        drop((first, second));
+        assert_eq!(rig.device.limit(), Some(GIB / 2));
+        rig.device.set_limit(None).unwrap();
     });
 }

@@ -368,3 +368,24 @@ mod device_wide {
         });
     }
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn entering_the_default_pool_again_and_again_takes_no_more_host_memory() {
+    run(card(GIB), |rig| {
+        // SAFETY: the call has no arguments.
+        let in_use = || unsafe { libc::mallinfo2() }.uordblks;
+        let enter = |times| {
+            for _ in 0..times {
+                let empty = || rig.cuda.alloc_async(0, OWN).unwrap();
+                rig.device
+                    .with_pool(&rig.device.default_pool(), empty)
+                    .unwrap();
+            }
+        };
+        enter(10);
+        let before = in_use();
+        enter(1000);
+        assert!(in_use() < before + 10_000);
+    });
+}

@@ -3,14 +3,14 @@
 #![allow(unsafe_code)]
 
 use tallow::{Pool, Size, SleepError};
-use tallow_sim::Quirk;
 use tallow_sim::cuda::CaptureMode;
+use tallow_sim::{Quirk, Work};
 
 use crate::support::*;
 
 pub const WEIGHTS: [u64; 5] = [21 * MIB + 300, 40, 3 * MIB, 70_000, 15 * MIB];
 
-/// A pool with about 39 MiB of blocks in both arenas, and gaps between them.
+/// A pool with about 39 MiB of blocks in both zones, and gaps between them.
 pub fn load<'a>(rig: &'a Rig, name: &str) -> (Pool, Vec<Owned<'a>>) {
     let pool = rig.device.create_pool(name);
     let with_gap = |bytes| (rig.own(bytes / 8), rig.patterned(bytes));
@@ -39,6 +39,33 @@ fn a_card_too_full_for_a_new_stream_can_still_put_a_pool_to_sleep() {
         sleep(rig, &pool).unwrap();
         assert_eq!(rig.sim.used_bytes(0), 0);
         rig.device.wake(&pool).unwrap();
+    });
+}
+
+#[test]
+fn a_wake_with_no_room_for_a_stream_leaves_a_capture_valid() {
+    run(card(64 * MIB), |rig| {
+        let (pool, weights) = load(rig, "model");
+        sleep(rig, &pool).unwrap();
+        rig.sim.fail_every("cuStreamCreate", Code::OUT_OF_MEMORY);
+        let (_, woken) = rig.capture(OWN, CaptureMode::Relaxed, || rig.device.wake(&pool));
+        assert!(woken.is_err());
+        rig.device.wake(&pool).unwrap();
+        assert!(weights.iter().all(Owned::is_intact));
+    });
+}
+
+#[test]
+fn a_sleep_waits_for_the_work_of_every_context() {
+    run(card(64 * MIB).work(Work::UntilWaited), |rig| {
+        let (pool, weights) = load(rig, "model");
+        rig.cuda.create_context(0).unwrap();
+        rig.free(rig.allocate(8));
+        rig.cuda.fill(weights[1].address, 7, 40, OWN).unwrap();
+        rig.cuda.pop_current().unwrap();
+        sleep(rig, &pool).unwrap();
+        rig.device.wake(&pool).unwrap();
+        assert_eq!(rig.cuda.read(weights[1].address, 40, OWN), Ok(vec![7; 40]));
     });
 }
 

@@ -7,21 +7,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::CUevent_flags;
 
-use super::capture::Relaxed;
-use super::{Driver, output};
+use super::capture::{self, Capturing, Relaxed};
+use super::memory::Primary;
+use super::{Driver, output, reprieve};
 use crate::backend::{Fence, Outcome, Status};
 use crate::safeguard::Safeguard;
 use crate::sync::{Mutex, RwLock};
-
-/// Read-locked while tallow itself holds a primary context. If its hold were the last, the context
-/// would end unnoticed.
-pub(super) static OWN_HOLDS: RwLock<()> = RwLock::new(());
 
 /// After a reset the driver reuses the handle; that is another `Context`.
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     handle: usize,
+    /// Never repeats.
+    id: u64,
     device: i32,
+    is_primary: bool,
     /// Read-locked around each use of the handle or an event, so that none outlasts a reset.
     alive: RwLock<bool>,
     /// Like `alive`, for those who cannot wait for the lock.
@@ -36,10 +36,15 @@ impl Context {
     pub(crate) unsafe fn new(driver: &'static Driver, handle: usize) -> Outcome<Self> {
         // SAFETY: the caller vouches for the handle.
         let _current = unsafe { Current::new(driver, handle) }?;
+        let device = driver.current_device()?;
+        let primary = Primary::if_active(driver, device)?;
         Ok(Self {
             driver,
             handle,
-            device: driver.current_device()?,
+            // SAFETY: the call writes only to its output.
+            id: output(|out| unsafe { driver.cuCtxGetId(handle, out) })?,
+            device,
+            is_primary: primary.is_some_and(|primary| primary.context == handle),
             alive: RwLock::new(true),
             ended: AtomicBool::new(false),
             spare_events: Mutex::default(),
@@ -54,12 +59,16 @@ impl Context {
         self.device
     }
 
+    pub(crate) fn is_primary(&self) -> bool {
+        self.is_primary
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Acquire)
     }
 
     /// Runs `calls` with this context current and the thread's capture mode relaxed.
-    pub(super) fn run<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         let alive = self.alive.read();
         if !*alive {
             return Err(Status::CONTEXT_IS_DESTROYED);
@@ -70,13 +79,35 @@ impl Context {
         calls()
     }
 
-    /// Blocks until all of its work has ended, unless that would spoil a capture.
+    /// Whether its handle has passed to another context, after an end that was not seen.
+    pub(crate) fn has_been_replaced(&self) -> bool {
+        // SAFETY: the handle came from the driver, and the call writes only to its output.
+        let id = || output(|out| unsafe { self.driver.cuCtxGetId(self.handle, out) });
+        id().or_else(|_| id()).is_ok_and(|id| id != self.id)
+    }
+
+    /// Blocks until all of its work has ended, unless a capture is known to be under way.
     pub(crate) fn synchronize(&self) -> Outcome {
-        if super::capture::may_be_under_way() {
-            return Err(Status::NOT_READY);
-        }
-        // SAFETY: the call has no arguments.
-        self.run(|| unsafe { self.driver.cuCtxSynchronize() })
+        capture::while_none_begins_or_ends(|capturing| match capturing {
+            Capturing::Yes => Err(Status::NOT_READY),
+            // SAFETY: the call has no arguments.
+            _ => self.run(|| unsafe { self.driver.cuCtxSynchronize() }),
+        })
+    }
+
+    /// Blocks until the work on `stream` has ended, unless that would spoil a capture.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a valid stream of this context.
+    pub(crate) unsafe fn synchronize_stream(&self, stream: usize) -> Outcome {
+        // SAFETY: the caller vouches for the stream.
+        self.run(|| unsafe {
+            match capture::is_capturing(self.driver, stream) {
+                true => Err(Status::NOT_READY),
+                false => self.driver.cuStreamSynchronize(stream),
+            }
+        })
     }
 
     /// Runs `call`, which may destroy the context and says whether it did.
@@ -84,12 +115,18 @@ impl Context {
         let spare = std::mem::take(&mut *self.spare_events.lock());
         // SAFETY: the events are ours and unused.
         unsafe { self.destroy_events(spare) };
-        let _no_own_holds = OWN_HOLDS.write();
-        let mut alive = self.alive.write();
-        if call() {
-            *alive = false;
-            self.ended.store(true, Ordering::Release);
-        }
+        self.end_if(call);
+    }
+
+    /// Like [`Self::end_by`], for a context whose events may have gone already.
+    pub(crate) fn end_if(&self, has_ended: impl FnOnce() -> bool) {
+        reprieve::without_any(|| {
+            let mut alive = self.alive.write();
+            if has_ended() {
+                *alive = false;
+                self.ended.store(true, Ordering::Release);
+            }
+        });
     }
 
     /// Those that cannot be destroyed go with the context.

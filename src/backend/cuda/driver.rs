@@ -76,6 +76,7 @@ driver_functions! {
     fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32);
     fn cuCtxGetCurrent(context: *mut usize);
     fn cuCtxGetDevice(device: *mut i32);
+    fn cuCtxGetId(context: usize, id: *mut u64);
     fn cuCtxPushCurrent_v2(context: usize);
     fn cuCtxPopCurrent_v2(context: *mut usize);
     fn cuCtxDestroy_v2(context: usize);

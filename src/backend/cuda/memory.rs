@@ -7,13 +7,13 @@ use std::ops::Range;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::capture::Relaxed;
-use super::context::{Current, OWN_HOLDS, undo};
+use super::context::{Current, undo};
 use super::page_kind::PageKind;
+use super::reprieve::Reprieve;
 use super::{Access, Driver, output, peers};
 use crate::Bytes;
 use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
 use crate::heap::MAX_BYTES;
-use crate::sync::RwLockReadGuard;
 
 /// The granule of every card seen so far.
 const USUAL_GRANULE: u64 = 2 << 20;
@@ -134,20 +134,27 @@ pub(super) struct Primary {
     driver: &'static Driver,
     device: i32,
     pub(super) context: usize,
-    _hold: RwLockReadGuard<'static, ()>,
+    /// If this hold were left as the last, the context would end unnoticed.
+    _reprieve: Reprieve,
 }
 
 impl Primary {
     pub(super) fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
-        let _hold = OWN_HOLDS.read();
+        let _reprieve = Reprieve::new();
         // SAFETY: the call writes only to its output.
         let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
         Ok(Self {
             driver,
             device,
             context,
-            _hold,
+            _reprieve,
         })
+    }
+
+    /// Like [`Self::retain`], without starting the context.
+    pub(super) fn if_active(driver: &'static Driver, device: i32) -> Outcome<Option<Self>> {
+        let is_active = driver.primary_context_is_active(device)?;
+        is_active.then(|| Self::retain(driver, device)).transpose()
     }
 }
 
@@ -173,6 +180,18 @@ impl Bound<'_> {
 
     fn can_map(&self) -> bool {
         self.backend.abilities.addresses.is_some()
+    }
+
+    /// A plain allocation dies with its context, so all are made in the same one.
+    fn allocate_plainly(&self, size: u64) -> Outcome<u64> {
+        let driver = self.driver();
+        let primary = Primary::if_active(driver, self.backend.device)?;
+        let primary = primary.ok_or(Status::NOT_SUPPORTED)?;
+        // SAFETY: the hold outlasts the guard, and the call writes only to its output.
+        unsafe {
+            let _current = Current::new(driver, primary.context)?;
+            output(|out| driver.cuMemAlloc_v2(out, size as usize))
+        }
     }
 
     /// Takes one page through its whole life, since under WSL2 only the last step fails.
@@ -242,17 +261,13 @@ impl Memory for Bound<'_> {
     }
 
     fn create(&self, size: u64) -> Outcome<Handle> {
-        let kind = self.backend.kind;
-        // SAFETY: the calls read `kind` and write only to their output.
-        output(|out| unsafe {
-            if self.can_map() {
-                self.driver()
-                    .cuMemCreate(out, size as usize, kind.as_ptr(), 0)
-            } else {
-                self.driver().cuMemAlloc_v2(out, size as usize)
-            }
-        })
-        .map(Handle)
+        if !self.can_map() {
+            return self.allocate_plainly(size).map(Handle);
+        }
+        let (driver, kind) = (self.driver(), self.backend.kind);
+        // SAFETY: the call reads `kind` and writes only to its output.
+        output(|out| unsafe { driver.cuMemCreate(out, size as usize, kind.as_ptr(), 0) })
+            .map(Handle)
     }
 
     fn release(&self, Handle(page): Handle, _size: u64) -> Outcome {

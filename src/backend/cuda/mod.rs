@@ -8,6 +8,7 @@ mod memory;
 mod page_kind;
 pub(crate) mod peers;
 mod pinned;
+mod reprieve;
 mod stream;
 mod transfer;
 

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::capture::Capturing;
+use super::reprieve::Reprieve;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
 use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
 
@@ -114,6 +115,8 @@ impl Stream for CudaStream {
     }
 
     fn wait_for(&self, fence: &dyn Fence) -> Outcome {
+        // The event may be of another context, and would go with that.
+        let _reprieve = Reprieve::new();
         let Some(event) = fence.event().filter(|_| self.can_be_named()) else {
             return fence.has_passed().then_some(()).ok_or(Status::NOT_READY);
         };

@@ -8,9 +8,8 @@ use std::ptr::NonNull;
 
 use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUstream_flags};
 
-use super::LEGACY_STREAM;
 use super::context::undo;
-use super::{Driver, output};
+use super::{Driver, LEGACY_STREAM, capture, output};
 use crate::backend::{Backend, Memory, Outcome, Status};
 
 const HOST_PAGE: usize = 4096;
@@ -23,7 +22,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// Waits for all work on the card. It would spoil a capture.
+    /// Waits for all work in the current or else the primary context. It would spoil a capture.
     pub(crate) fn synchronize(self) -> Outcome {
         let _entered = self.backend.enter()?;
         // SAFETY: the call has no arguments.
@@ -108,10 +107,12 @@ impl Queue {
     fn new(Link { driver, backend }: Link) -> Outcome<Self> {
         let _entered = backend.enter()?;
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the legacy stream is always valid.
+        let legacy_is_free = || unsafe { !capture::is_capturing(driver, LEGACY_STREAM) };
         // SAFETY: the call writes only to its output.
         let stream = match output(|out| unsafe { driver.cuStreamCreate(out, flags) }) {
             // A stream takes memory of the card, and a full card is when pools sleep.
-            Err(Status::OUT_OF_MEMORY) => LEGACY_STREAM,
+            Err(Status::OUT_OF_MEMORY) if legacy_is_free() => LEGACY_STREAM,
             stream => stream?,
         };
         Ok(Self {

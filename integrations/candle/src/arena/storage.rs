@@ -107,6 +107,10 @@ impl<T: CudaDType + DeviceRepr> Elements<'_, T> {
                     slice.stream().synchronize().w()?;
                 }
                 stream.memcpy_dtod(*slice, &mut target).w()?;
+                // cudarc copies with the source's context current, whose default stream gets the work.
+                if slice.context() != stream.context() {
+                    slice.stream().synchronize().w()?;
+                }
             }
         }
         let len = target.len();

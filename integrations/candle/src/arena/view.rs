@@ -72,10 +72,11 @@ impl Recipe {
         };
         // Near the storage's end the grid must start before the box, at a whole number of steps.
         let latest = offset.min(last_start);
-        let aligned = steps
-            .iter()
-            .map(|(_, (_, stride))| latest - latest % stride);
-        aligned.rev().find_map(lay_out)
+        let strides = steps.iter().rev().map(|&(_, (_, stride))| stride);
+        let from_storage = strides.clone().map(|stride| latest - latest % stride);
+        let from_box = strides
+            .filter_map(|stride| offset.checked_sub((offset - latest).next_multiple_of(stride)));
+        from_storage.chain(from_box).find_map(lay_out)
     }
 
     /// A view of `flat`, which is the whole storage.

@@ -108,6 +108,16 @@ fn views_of_one_storage_take_its_room_once() {
 }
 
 #[test]
+fn a_view_whose_grid_starts_at_an_odd_place_is_rebuilt() {
+    with_arena(1024, |arena, device| {
+        let grid = count(0, 26, device).narrow(0, 1, 24)?.reshape((2, 3, 4))?;
+        let view = grid.narrow(1, 1, 2)?;
+        assert_alike(&arena.put([&view])?, [&view]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_duplicate_takes_its_room_once() {
     with_arena(8, |arena, device| {
         let source = count(1, 2, device);
@@ -363,7 +373,8 @@ fn tensors_come_from_other_streams_and_other_gpus() {
         let mut arena = TensorArena::new(&Device::new_cuda(0)?, 1024)?;
         for other in [Device::new_cuda_with_stream(0)?, Device::new_cuda(1)?] {
             let source = count(1, 3, &other);
-            assert_alike(&arena.put([&source])?, [&source]);
+            // First, since reading the source would wait for a copy that is still queued.
+            assert_eq!(values(&arena.put([&source])?[0]), [1.0, 2.0, 3.0]);
         }
         Ok(())
     });
