@@ -9,6 +9,7 @@ use super::headroom::Headroom;
 use super::lane::Cache;
 use super::ledger::Ledger;
 use super::pages::PageTable;
+use super::plans::Plans;
 use super::relief::Relief;
 use super::sleep::Dormitory;
 use super::{Account, Event, Lane, Observer, Rescue, Timeline};
@@ -41,6 +42,7 @@ pub(crate) struct Card {
     pub(super) has_thresholds: AtomicBool,
     pub(super) rescue: RwLock<Option<Rescue>>,
     pub(super) relief: Relief,
+    pub(super) plans: Plans,
     pub(super) dormitory: Dormitory,
     pub(super) observed: AtomicBool,
     pub(super) observers: RwLock<Arc<[Arc<dyn Observer>]>>,
@@ -68,6 +70,7 @@ impl Card {
             has_thresholds: AtomicBool::new(false),
             rescue: RwLock::default(),
             relief: Relief::default(),
+            plans: Plans::default(),
             dormitory: Dormitory::default(),
             observed: AtomicBool::new(false),
             observers: RwLock::default(),
@@ -96,7 +99,7 @@ impl Card {
 
     /// The most bytes that the process may have on the card; `u64::MAX` if there is no limit.
     pub(crate) fn limit(&self) -> u64 {
-        self.limit.load(Relaxed).min(self.relief.planned_limit())
+        self.limit.load(Relaxed).min(self.plans.limit())
     }
 
     pub(crate) fn set_limit(&self, bytes: u64) {

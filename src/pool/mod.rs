@@ -46,6 +46,7 @@ mod observer;
 mod outside;
 mod pages;
 mod placement;
+mod plans;
 mod release;
 mod relief;
 mod resize;

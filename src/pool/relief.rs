@@ -6,42 +6,18 @@ use std::sync::{Arc, OnceLock};
 
 use super::ledger::Book;
 use super::{Account, Card, Failure, Lane, Patience};
-use crate::Bytes;
 use crate::heap::Request;
-use crate::sync::{Mutex, MutexGuard};
 
 /// A callback that keeps claiming success must not hang the program.
 const MAX_RESCUES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Relief {
-    /// Changes under the lock of `planned`. The host has none, so a fork never meets that lock.
-    runs: AtomicUsize,
-    planned: Mutex<Planned>,
     /// Has pages of host memory, and addresses and books of its own.
     overflow: OnceLock<Box<Card>>,
     trials: AtomicUsize,
     /// Allocations that have failed in trials.
     refusals: AtomicU64,
-}
-
-/// What the plans that are running allow together. All zero if there are none.
-#[derive(Default)]
-struct Planned {
-    limit: u64,
-    /// What the limit becomes at the next shortage.
-    cap: u64,
-}
-
-impl Relief {
-    pub(super) fn planned_limit(&self) -> u64 {
-        self.in_force().map_or(u64::MAX, |planned| planned.limit)
-    }
-
-    fn in_force(&self) -> Option<MutexGuard<'_, Planned>> {
-        let is_running = || self.runs.load(Relaxed) > 0;
-        (is_running().then(|| self.planned.lock())).filter(|_| is_running())
-    }
 }
 
 impl Card {
@@ -67,38 +43,6 @@ impl Card {
             }
         }
         attempt()
-    }
-
-    /// Holds the card to `peak` more bytes until [`Self::end_plan`], or to `cap` after a shortage.
-    pub(crate) fn begin_plan(&self, peak: u64, cap: u64) {
-        let taken = self.taken();
-        let mut planned = self.relief.planned.lock();
-        self.relief.runs.fetch_add(1, Relaxed);
-        planned.limit = planned.limit.max(taken).saturating_add(peak);
-        planned.cap = planned.cap.max(taken).saturating_add(cap);
-    }
-
-    pub(crate) fn end_plan(&self) {
-        let mut planned = self.relief.planned.lock();
-        if self.relief.runs.fetch_sub(1, Relaxed) == 1 {
-            *planned = Planned::default();
-        }
-    }
-
-    fn can_stretch_limit(&self) -> bool {
-        let own = self.limit.load(Relaxed);
-        (self.relief.in_force()).is_some_and(|planned| planned.limit < planned.cap.min(own))
-    }
-
-    fn stretch_limit(&self) -> bool {
-        if !self.can_stretch_limit() {
-            return false;
-        }
-        let (ordinal, limit) = (self.ordinal(), Bytes(self.limit()));
-        log::warn!("GPU {ordinal} needs more than the {limit} that were planned");
-        let mut planned = self.relief.planned.lock();
-        planned.limit = planned.cap;
-        true
     }
 
     /// Has `host` serve what this card cannot. Only the first call counts.

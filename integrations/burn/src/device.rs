@@ -81,11 +81,6 @@ impl Device {
         self.0.into_inner()
     }
 
-    /// Burn's own device with autodiff switched on. tallow serves it too.
-    pub fn autodiff(&self) -> burn_tensor::Device {
-        self.clone().into_inner().autodiff()
-    }
-
     /// How the work is shared with CubeCL. `None` unless tallow serves this device's GPU.
     pub fn cube_mode(&self) -> Option<CubeMode> {
         let is_served = self.is_managed() && self.memory_location() != Location::Host;

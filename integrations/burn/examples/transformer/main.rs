@@ -51,7 +51,7 @@ fn main() -> anyhow::Result<()> {
         false => Device::new_cuda(0)?,
         true => Device::new_cuda_in_mode(0, CubeMode::Pages)?,
     };
-    let autodiff = device.autodiff();
+    let autodiff = device.clone().into_inner().autodiff();
 
     for (step, (batch, loss)) in model::train(sizes, &autodiff).take(args.steps).enumerate() {
         println!("step {step:2}  batch {batch:3?}  loss {loss}");

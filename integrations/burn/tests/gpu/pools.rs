@@ -5,7 +5,7 @@ use std::thread;
 use burn::prelude::Tensor;
 use tallow_burn::Device;
 use tallow_burn::tallow::Error;
-use tallow_burn::tallow::{self, Pool};
+use tallow_burn::tallow::Pool;
 use tallow_sim::Settings;
 
 use crate::support::{GIB, MIB, on_card, simulated, zeros};

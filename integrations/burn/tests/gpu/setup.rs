@@ -20,7 +20,7 @@ fn use_plain_burn() {
 #[test]
 fn devices_can_be_opened_again_and_wrapped() {
     on_card(GIB, |first| {
-        let wrapped = Device::wrap((*first).clone().autodiff())?;
+        let wrapped = Device::wrap(first.clone().into_inner().autodiff())?;
         assert!(wrapped.is_autodiff());
         let devices = [first, wrapped, Device::cuda_if_available(0)?];
         let _tensor = zeros(MIB, &devices[1])?;

@@ -17,7 +17,7 @@ fn the_driver_sees_no_tensor_and_nothing_stays_behind() {
     let be_patient = |child: &mut Command| _ = child.env("TALLOW_SIM_TIMEOUT", "900");
     simulated_with(Settings::new().contents(false), be_patient, |sim| {
         let device = Device::new_cuda_in_mode(0, CubeMode::Tensors)?;
-        let autodiff = device.autodiff();
+        let autodiff = device.clone().into_inner().autodiff();
         assert_eq!(train(Sizes::SMALL, &autodiff).take(3).count(), 3);
 
         assert!(device.stats().allocations > 500);
@@ -51,7 +51,7 @@ fn fit_curves(device: &burn::tensor::Device) -> Vec<f64> {
 fn gradients_work_on_cubecl_s_pages_too() {
     simulated(Settings::new().contents(false), |sim| {
         let device = Device::new_cuda_in_mode(0, CubeMode::Pages)?;
-        let steps = fit_curves(&device.autodiff()).len();
+        let steps = fit_curves(&device.clone().into_inner().autodiff()).len();
         assert!(sim.calls("cuLaunchKernel") >= steps as u64);
         assert_eq!(sim.calls("cuMemAlloc") + sim.calls("cuMemAllocAsync"), 0);
         assert_eq!(live_bytes(&device), 0);
@@ -73,7 +73,7 @@ fn losses_are_equal_with_tallow_on_and_off() {
     for mode in [CubeMode::Tensors, CubeMode::Pages] {
         tallow_sim::isolated_on_card(|| {
             let device = Device::new_cuda_in_mode(0, mode).unwrap();
-            let losses = format!("{:?}", fit_curves(&device.autodiff()));
+            let losses = format!("{:?}", fit_curves(&device.clone().into_inner().autodiff()));
             println!("{mode:?}: {losses}\n{}", device.stats());
             assert_eq!(losses, fs::read_to_string(path(parent_id())).unwrap());
         });
