@@ -94,19 +94,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     println!("\nns an operation, on each of so many threads with streams of their own");
     let cores = std::thread::available_parallelism()?.get();
-    for threads in [1, 2, 4, 16]
-        .into_iter()
-        .filter(|&threads| threads <= cores)
-    {
-        row(
-            &format!("{threads}, tallow"),
-            side_by_side(tallow, threads, STEPS),
-        );
+    for threads in [1, 2, 4, 16] {
+        // Only so many run at once.
+        let turns = (threads as f64 / cores as f64).max(1.0);
+        let show = |name, driver, steps| {
+            let title = format!("{threads} on {} cores, {name}", cores.min(threads));
+            row(&title, side_by_side(driver, threads, steps) / turns);
+        };
+        show("tallow", tallow, STEPS);
         if is_real {
-            row(
-                &format!("{threads}, the driver's pool"),
-                side_by_side(Driver::tuned(cuda), threads, STEPS / 100),
-            );
+            show("the driver's pool", Driver::tuned(cuda), STEPS / 100);
         }
     }
     Ok(())
@@ -155,7 +152,7 @@ fn tail_and_host_allocations(tallow: Driver) {
     );
 }
 
-/// By the wall clock, since waiting for a lock takes no CPU time. The best of five for the slowest.
+/// By the wall clock, since waiting for a lock takes no CPU time. The best of five, until all have ended.
 fn side_by_side(driver: Driver, threads: usize, steps: usize) -> f64 {
     let start = Barrier::new(threads);
     let work = || {
@@ -166,6 +163,7 @@ fn side_by_side(driver: Driver, threads: usize, steps: usize) -> f64 {
             start.wait();
             let clock = std::time::Instant::now();
             workload.run(steps);
+            start.wait();
             clock.elapsed().as_nanos() as f64 / (2 * steps) as f64
         };
         (0..5).map(sample).fold(f64::INFINITY, f64::min)
