@@ -1,5 +1,6 @@
 //! `cargo xtask lint`.
 
+mod api;
 mod layers;
 
 use clap::ValueEnum;
@@ -7,7 +8,7 @@ use xshell::{Cmd, cmd};
 
 use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, each_part};
 
-/// Run rustfmt, clippy, rustdoc and ruff, with warnings denied
+/// Run rustfmt, clippy, rustdoc, ruff and cargo-semver-checks, with warnings denied
 #[derive(clap::Args)]
 pub struct Args {
     /// What to check [default: everything]
@@ -30,6 +31,8 @@ enum Part {
     OnDemand,
     /// The tests' Python. Needs pip
     Python,
+    /// That programs written against the baseline commit still compile
+    Api,
 }
 
 pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
@@ -43,6 +46,7 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
         Part::Candle => framework(&CANDLE, project),
         Part::Burn => burn(project),
         Part::Layers => layers::check(project),
+        Part::Api => api::check(project),
         Part::Python => ruff(project),
         Part::OnDemand => {
             let selection: Vec<_> = ON_DEMAND
