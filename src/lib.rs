@@ -1,5 +1,8 @@
 //! A caching, defragmenting GPU memory allocator for candle, Burn and cudarc.
 
+// Only Linux has the host's allocator, and some of the pool serves nothing else.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 mod adapter;
 mod arena;
 mod backend;

@@ -1,6 +1,7 @@
 //! Compares tallow's host allocator with glibc's, mimalloc and jemalloc on real models. Linux only.
 
 mod allocators;
+mod balloon;
 mod gpt2;
 mod sample;
 mod table;
@@ -29,6 +30,9 @@ struct Args {
     /// Threads for candle. Idle ones spin, which blurs CPU time on a busy machine
     #[arg(long, default_value = "1")]
     threads: NonZeroUsize,
+    /// Keep free memory in use, in a virtual machine whose hypervisor takes it back
+    #[arg(long)]
+    keep_memory_warm: bool,
     /// Measures this one, in this process
     #[arg(long, hide = true)]
     sample: Option<Workload>,
@@ -44,6 +48,9 @@ fn main() -> Result<ExitCode> {
         [] => Workload::value_variants(),
         chosen => chosen,
     };
+    if args.keep_memory_warm {
+        balloon::hold_off();
+    }
     println!("{}", table::HEADER);
     let mut targets = Vec::new();
     for &workload in workloads {
