@@ -2,59 +2,59 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaStream;
 
-use crate::backend::Outcome;
-use crate::backend::cuda::PER_THREAD_STREAM;
+use crate::backend::cuda::{self, PER_THREAD_STREAM};
+use crate::backend::{Outcome, Status, Stream, Urgency};
 use crate::hook::contexts;
 
-/// Each method takes the buffer's `own` stream, whose handle can mean another to each thread.
-#[derive(Default)]
-pub(super) struct Copies {
-    /// The thread that has queued some on the buffer's own stream.
-    queuer: Option<ThreadId>,
-    /// Those with copies on streams that cannot be named again.
-    contexts: Vec<Arc<CudaContext>>,
+/// Who has queued copies on the buffer's stream. Its handle can mean another stream to each thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Copies {
+    None,
+    By(ThreadId),
+    ByMany,
+    /// One went out unordered, so nothing can be known any more.
+    Lost,
 }
 
 impl Copies {
-    /// Notes one that this thread is about to queue on `stream`.
-    pub(super) fn add(&mut self, own: &CudaStream, stream: &CudaStream) {
-        if stream == own && self.can_name(own) {
-            self.queuer = Some(thread::current().id());
-        } else if !self.contexts.contains(stream.context()) {
-            self.contexts.push(Arc::clone(stream.context()));
-        }
+    pub(super) fn add_this_thread(&mut self) {
+        let own = Self::By(thread::current().id());
+        *self = match *self {
+            Self::Lost => Self::Lost,
+            copies if copies == Self::None || copies == own => own,
+            _ => Self::ByMany,
+        };
     }
 
-    /// Whether this thread's later work on `stream` is ordered behind all of them.
-    pub(super) fn precede(&self, own: &CudaStream, stream: &CudaStream) -> bool {
-        self.contexts.is_empty() && stream == own && self.can_name(own)
+    /// Whether later work of this thread on `stream` is ordered behind them.
+    pub(super) fn are_on(self, stream: &CudaStream) -> bool {
+        stream.cu_stream().addr() != PER_THREAD_STREAM || self == Self::By(thread::current().id())
     }
 
     /// cudarc's own waits will not do: they change the thread's context, spoil captures, and are
     /// skipped to report an earlier error.
-    pub(super) fn finish(&mut self, own: &CudaStream) -> Outcome {
-        if self.queuer.is_some() {
-            let context = contexts::of(own.context())?;
-            match self.can_name(own) {
-                // SAFETY: the stream is of this context, and is borrowed.
-                true => unsafe { context.synchronize_stream(own.cu_stream().addr()) }?,
-                false => context.synchronize()?,
-            }
+    pub(super) fn finish(&mut self, stream: &CudaStream) -> Outcome {
+        match *self {
+            Self::None => return Ok(()),
+            Self::Lost => return Err(Status::UNKNOWN),
+            Self::By(_) | Self::ByMany => {}
         }
-        for context in &self.contexts {
-            contexts::of(context)?.synchronize()?;
+        let (context, handle) = (contexts::of(stream.context())?, stream.cu_stream().addr());
+        if self.are_on(stream) {
+            // SAFETY: the stream is of this context, and is borrowed.
+            unsafe { context.synchronize_stream(handle) }?;
+        } else {
+            // SAFETY: it is closed at once, and so stands for any thread's.
+            let theirs = unsafe { cuda::CudaStream::new(context, handle) };
+            theirs.close();
+            let fence = theirs.fence(Urgency::Pressing);
+            fence.ok_or(Status::NOT_READY)?.wait()?;
         }
-        *self = Self::default();
+        *self = Self::None;
         Ok(())
-    }
-
-    fn can_name(&self, own: &CudaStream) -> bool {
-        own.cu_stream().addr() != PER_THREAD_STREAM
-            || (self.queuer).is_none_or(|queuer| queuer == thread::current().id())
     }
 }

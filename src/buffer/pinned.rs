@@ -12,16 +12,17 @@ use cudarc::driver::{CudaStream, DriverError, HostSlice, SyncOnDrop};
 use super::copies::Copies;
 use super::{Element, bytes_of};
 use crate::Error;
-use crate::backend::Outcome;
+use crate::backend::{Outcome, Status};
+use crate::hook::contexts;
 use crate::hook::pinned::PinnedCard;
 use crate::install::installed;
 use crate::sync::Mutex;
 
 /// Elements in pinned host memory, from the [pinned pool](crate::Device::pinned_pool) of a GPU.
 ///
-/// It goes wherever cudarc takes a host slice. A copy returns at once, and whatever next touches
-/// the elements from the host waits for the buffer's stream, or for the whole context after a copy
-/// on any other. Dropping it returns its memory and its address for reuse.
+/// It goes wherever cudarc takes a host slice. A copy on its own stream returns at once, and
+/// whatever next touches the elements from the host waits for that stream. A copy on any other
+/// stream returns when it is done. Dropping it returns its memory and its address for reuse.
 ///
 /// ```no_run
 /// use tallow::{Buffer, PinnedBuffer, cudarc::driver::CudaContext};
@@ -36,6 +37,8 @@ use crate::sync::Mutex;
 /// ```
 pub struct PinnedBuffer<T> {
     card: &'static PinnedCard,
+    /// The card's, when it was allocated.
+    life: u64,
     address: u64,
     len: usize,
     stream: Arc<CudaStream>,
@@ -55,15 +58,18 @@ impl<T: Element> PinnedBuffer<T> {
     /// If there is no memory for it, the driver fails, or tallow cannot be installed.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self, Error> {
         let bytes = bytes_of::<T>(len)?;
-        let card = installed()?.pinned(stream.context().ordinal() as i32)?;
+        let runtime = installed()?;
+        // Only a context that is known is followed to its end.
+        let card = runtime.pinned(contexts::of(stream.context())?.device())?;
         let buffer = Self {
             card,
+            life: card.life(),
             // Even an empty slice needs an aligned address.
             address: card.allocate(bytes.max(1) as u64)?,
             len,
             stream: Arc::clone(stream),
-            readers: Mutex::default(),
-            writers: Mutex::default(),
+            readers: Mutex::new(Copies::None),
+            writers: Mutex::new(Copies::None),
             elements: PhantomData,
         };
         // SAFETY: the block is this buffer's, and has room for the elements.
@@ -77,7 +83,7 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// If the wait fails, or would spoil a graph capture.
     pub fn as_slice(&self) -> Result<&[T], Error> {
-        self.writers.lock().finish(&self.stream)?;
+        self.finish_writers()?;
         // SAFETY: nothing is writing to them, and nothing can start to during this borrow.
         Ok(unsafe { &*self.elements() })
     }
@@ -115,17 +121,40 @@ impl<T> PinnedBuffer<T> {
         ptr::slice_from_raw_parts_mut(start, self.len)
     }
 
+    fn finish_writers(&self) -> Outcome {
+        if self.life != self.card.life() {
+            return Err(Status::CONTEXT_IS_DESTROYED);
+        }
+        self.writers.lock().finish(&self.stream)
+    }
+
     fn finish_copies(&mut self) -> Outcome {
-        self.writers.lock().finish(&self.stream)?;
+        self.finish_writers()?;
         self.readers.lock().finish(&self.stream)
     }
 
-    /// Makes sure that a copy on `stream` comes after `earlier`.
-    fn order_behind(&self, earlier: &mut Copies, stream: &CudaStream) {
-        if !earlier.precede(&self.stream, stream) && earlier.finish(&self.stream).is_err() {
+    /// Makes sure that a copy on `stream` comes after `earlier`. cudarc cannot be kept from making
+    /// it, so a failure is reported by its next call and by every later use of the elements.
+    fn order_behind(&self, earlier: &Mutex<Copies>, stream: &CudaStream) {
+        let is_ordered = {
+            let mut earlier = earlier.lock();
+            (*stream == *self.stream && earlier.are_on(stream))
+                || earlier.finish(&self.stream).is_ok()
+        };
+        if !is_ordered {
+            *self.writers.lock() = Copies::Lost;
             let unordered = DriverError(CUresult::CUDA_ERROR_NOT_READY);
             stream.context().record_err(Err::<(), _>(unordered));
         }
+    }
+
+    /// Notes a copy that is about to be queued on `stream`, or has it waited for.
+    fn follow<'a>(&self, copies: &Mutex<Copies>, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        if *stream == *self.stream {
+            copies.lock().add_this_thread();
+            return SyncOnDrop::Sync(None);
+        }
+        SyncOnDrop::sync_stream(stream)
     }
 }
 
@@ -138,21 +167,21 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
-        self.order_behind(&mut self.writers.lock(), stream);
-        self.readers.lock().add(&self.stream, stream);
+        self.order_behind(&self.writers, stream);
+        let guard = self.follow(&self.readers, stream);
         // SAFETY: the caller uses the slice only in the order of `stream`.
-        (unsafe { &*self.elements() }, SyncOnDrop::Sync(None))
+        (unsafe { &*self.elements() }, guard)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        self.order_behind(&mut self.writers.lock(), stream);
-        self.order_behind(&mut self.readers.lock(), stream);
-        self.writers.lock().add(&self.stream, stream);
+        self.order_behind(&self.writers, stream);
+        self.order_behind(&self.readers, stream);
+        let guard = self.follow(&self.writers, stream);
         // SAFETY: the caller uses the slice only in the order of `stream`.
-        (unsafe { &mut *self.elements() }, SyncOnDrop::Sync(None))
+        (unsafe { &mut *self.elements() }, guard)
     }
 }
 
@@ -160,7 +189,7 @@ impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
         match self.finish_copies().or_else(|_| self.finish_copies()) {
             Ok(()) => self.card.free(self.address),
-            Err(error) => log::warn!("a pinned buffer may still be in use, and is kept: {error}"),
+            Err(error) => log::warn!("a pinned buffer's memory is not used again: {error}"),
         }
     }
 }

@@ -189,6 +189,10 @@ fn forget(context: &Context) {
     CONTEXTS.write().retain(|known| !known.has_ended());
     events::forget(context);
     streams::forget_ended();
+    let pinned = runtime::pinned_if_opened(context.device());
+    if let Some(pinned) = pinned.filter(|_| context.is_primary()) {
+        pinned.forget_pages();
+    }
     if let Some(card) = card_of(context) {
         if context.is_primary() {
             card.forget_unmapped_pages();

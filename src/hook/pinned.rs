@@ -1,6 +1,7 @@
 //! A GPU's cache of pinned host memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::route;
 use super::runtime::Runtime;
@@ -15,6 +16,7 @@ pub(crate) struct PinnedCard {
     pub(crate) card: Card,
     /// One for all streams: a block is freed only once its copies have ended.
     lane: Arc<Lane>,
+    resets: AtomicU64,
 }
 
 impl Runtime {
@@ -30,12 +32,27 @@ impl Runtime {
             };
             let card = Card::new(device as usize, backend, policy);
             let lane = card.lane(card.default_pool(), &Timeline::immediate());
-            PinnedCard { card, lane }
+            PinnedCard {
+                card,
+                lane,
+                resets: AtomicU64::new(0),
+            }
         }))
     }
 }
 
 impl PinnedCard {
+    /// Changes when all blocks have died.
+    pub(crate) fn life(&self) -> u64 {
+        self.resets.load(SeqCst)
+    }
+
+    /// To be called when the primary context has ended, and the pages with it.
+    pub(super) fn forget_pages(&self) {
+        self.resets.fetch_add(1, SeqCst);
+        self.card.forget_unmapped_pages();
+    }
+
     pub(crate) fn allocate(&self, bytes: u64) -> Outcome<u64> {
         let request = Request::new(bytes, route::label()).ok_or(Status::OUT_OF_MEMORY)?;
         let block = self.card.allocate(&self.lane, request);

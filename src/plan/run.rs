@@ -15,7 +15,7 @@ use crate::{Adapter, Device, Error, Pool, SleepError};
 ///
 /// While it lasts, the device's limit is what was live at its start plus the planned peak. If the
 /// job turns out to need more, a warning is logged and the limit rises to the budgets' cap. A lower
-/// limit of the program's own still binds, and the peaks of runs that overlap add up.
+/// limit of the program's own still binds, and of runs that overlap the highest limit holds.
 ///
 /// ```no_run
 /// # use tallow::plan::{Budgets, Job};
@@ -198,20 +198,21 @@ fn asleep(pool: &Pool) -> u64 {
 /// Holds the cache to the planned peak, which it would otherwise pass to save driver calls.
 struct PlannedLimit {
     card: &'static Card,
+    key: u64,
 }
 
 impl PlannedLimit {
     fn impose(card: &'static Card, plan: &Plan) -> Result<Self, Error> {
         card.trim(None, 0, Patience::Full)?;
         let cap = plan.budgets.device_cap.unwrap_or(u64::MAX);
-        card.begin_plan(plan.peak.device, cap);
-        Ok(Self { card })
+        let key = card.begin_plan(plan.peak.device, cap);
+        Ok(Self { card, key })
     }
 }
 
 impl Drop for PlannedLimit {
     fn drop(&mut self) {
-        self.card.end_plan();
+        self.card.end_plan(self.key);
     }
 }
 

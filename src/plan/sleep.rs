@@ -103,11 +103,8 @@ impl<A: Adapter> Device<A> {
             Capturing::Yes => Err(SleepError::InUse),
             Capturing::No | Capturing::Perhaps => Ok(link.synchronize()?),
         })?;
-        let contexts = contexts::on_device(card.ordinal() as i32);
-        if contexts.len() > 1 {
-            contexts
-                .iter()
-                .try_for_each(|context| context.synchronize())?;
+        for context in contexts::on_device(card.ordinal() as i32) {
+            context.synchronize()?;
         }
         card.sleep(pool.account(), |blocks| Ok(Box::new(save(link, blocks)?)))
     }

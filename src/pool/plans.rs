@@ -1,59 +1,56 @@
 //! The limit that running plans set, beside the program's own.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Card;
 use crate::Bytes;
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::Mutex;
 
 #[derive(Default)]
 pub(super) struct Plans {
-    /// Changes under the lock. The host's card has none, so a fork never meets that lock.
-    running: AtomicUsize,
-    allowance: Mutex<Allowance>,
+    /// Never set on the host's card, so that a fork cannot meet the lock.
+    has_had_any: AtomicBool,
+    running: Mutex<BTreeMap<u64, Allowance>>,
 }
 
-/// What they allow together.
-#[derive(Default)]
 struct Allowance {
     limit: u64,
-    /// What the limit becomes at the next shortage.
+    /// What the limit becomes at the next shortage, if that is more.
     cap: u64,
 }
 
 impl Plans {
     pub(super) fn limit(&self) -> u64 {
-        self.in_force().map_or(u64::MAX, |allowed| allowed.limit)
+        self.highest(|allowed| allowed.limit).unwrap_or(u64::MAX)
     }
 
-    fn in_force(&self) -> Option<MutexGuard<'_, Allowance>> {
-        let is_running = || self.running.load(Relaxed) > 0;
-        (is_running().then(|| self.allowance.lock())).filter(|_| is_running())
+    fn highest(&self, figure: fn(&Allowance) -> u64) -> Option<u64> {
+        (self.has_had_any.load(Relaxed)).then(|| self.running.lock().values().map(figure).max())?
     }
 }
 
 impl Card {
-    /// Holds the card to `peak` more bytes until [`Self::end_plan`], or to `cap` after a shortage.
+    /// Holds the card to `peak` more bytes, or to `cap` more after a shortage, until
+    /// [`Self::end_plan`] is given the result.
     #[cfg(feature = "spill")]
-    pub(crate) fn begin_plan(&self, peak: u64, cap: u64) {
-        let taken = self.taken();
-        let mut allowed = self.plans.allowance.lock();
-        self.plans.running.fetch_add(1, Relaxed);
-        allowed.limit = allowed.limit.max(taken).saturating_add(peak);
-        allowed.cap = allowed.cap.max(taken).saturating_add(cap);
+    pub(crate) fn begin_plan(&self, peak: u64, cap: u64) -> u64 {
+        let [limit, cap] = [peak, cap].map(|bytes| self.taken().saturating_add(bytes));
+        self.plans.has_had_any.store(true, Relaxed);
+        let mut running = self.plans.running.lock();
+        let key = running.last_key_value().map_or(0, |(last, _)| last + 1);
+        running.insert(key, Allowance { limit, cap });
+        key
     }
 
     #[cfg(feature = "spill")]
-    pub(crate) fn end_plan(&self) {
-        let mut allowed = self.plans.allowance.lock();
-        if self.plans.running.fetch_sub(1, Relaxed) == 1 {
-            *allowed = Allowance::default();
-        }
+    pub(crate) fn end_plan(&self, key: u64) {
+        self.plans.running.lock().remove(&key);
     }
 
     pub(super) fn can_stretch_limit(&self) -> bool {
-        let own = self.limit.load(Relaxed);
-        (self.plans.in_force()).is_some_and(|allowed| allowed.limit < allowed.cap.min(own))
+        let cap = self.plans.highest(|allowed| allowed.cap);
+        cap.is_some_and(|cap| self.limit() < cap.min(self.limit.load(Relaxed)))
     }
 
     /// Raises the limit to the cap, and says whether that is more.
@@ -63,8 +60,9 @@ impl Card {
         }
         let (ordinal, limit) = (self.ordinal(), Bytes(self.limit()));
         log::warn!("GPU {ordinal} needs more than the {limit} that were planned");
-        let mut allowed = self.plans.allowance.lock();
-        allowed.limit = allowed.cap;
+        for allowed in self.plans.running.lock().values_mut() {
+            allowed.limit = allowed.limit.max(allowed.cap);
+        }
         true
     }
 }

@@ -175,6 +175,38 @@ fn buffers_and_arenas_can_be_dropped_during_a_capture() {
 }
 
 #[test]
+fn copies_on_other_streams_stay_in_order_beside_a_capture() {
+    run(card(GIB).work(Work::UntilWaited), |rig| {
+        let context = rig.context();
+        let [own, from, to, captured] = [(); 4].map(|()| context.new_stream().unwrap());
+        let source = from.clone_htod(&[3_u32, 4]).unwrap();
+        let mut target = to.alloc_zeros::<u32>(2).unwrap();
+        let mut staged = PinnedBuffer::<u32>::zeros(&own, 2).unwrap();
+        let captured = Stream(captured.cu_stream().addr());
+        rig.capture(captured, CaptureMode::Relaxed, || {
+            from.memcpy_dtoh(&source, &mut staged).unwrap();
+            to.memcpy_htod(&staged, &mut target).unwrap();
+            assert_eq!(staged.as_slice().unwrap(), [3, 4]);
+        });
+        assert_eq!(to.clone_dtoh(&target).unwrap(), [3, 4]);
+    });
+}
+
+#[test]
+fn pinned_pages_that_have_died_in_a_reset_are_not_used() {
+    run(card(GIB), |rig| {
+        let new = || PinnedBuffer::<u8>::zeros(&rig.context().default_stream(), 8).unwrap();
+        let survivor = new();
+        rig.sim.cuda().reset_primary(0).unwrap();
+        let successor = new();
+        assert_eq!(rig.sim.calls("cuMemHostAlloc"), 2);
+        assert!(survivor.as_slice().is_err());
+        drop(survivor);
+        assert_ne!(new().address(), successor.address());
+    });
+}
+
+#[test]
 fn the_pinned_pool_has_a_limit_and_serves_no_tensors() {
     run(card(GIB), |rig| {
         let stream = rig.context().default_stream();

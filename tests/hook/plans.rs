@@ -160,10 +160,11 @@ fn hundreds_of_sleeping_stages_leave_addresses_for_a_large_block() {
 }
 
 #[test]
-fn runs_that_overlap_add_up_and_leave_the_programs_own_limit() {
+fn runs_that_overlap_share_one_limit_and_leave_the_programs_own_limit() {
     with_plan(|rig, plan| {
         let [first, second] = [(); 2].map(|()| rig.device.start::<()>(plan).unwrap());
-        assert_eq!(rig.device.limit(), Some(2 * plan.peak.device));
+        drop(rig.device.start::<()>(plan).unwrap());
+        assert_eq!(rig.device.limit(), Some(plan.peak.device));
         rig.device.set_limit(Some(Size::bytes(GIB / 2))).unwrap();
         drop((first, second));
         assert_eq!(rig.device.limit(), Some(GIB / 2));

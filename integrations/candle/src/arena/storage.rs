@@ -109,7 +109,7 @@ impl<T: CudaDType + DeviceRepr> Elements<'_, T> {
                 stream.memcpy_dtod(*slice, &mut target).w()?;
                 // cudarc copies with the source's context current, whose default stream gets the work.
                 if slice.context() != stream.context() {
-                    slice.stream().synchronize().w()?;
+                    slice.context().synchronize().w()?;
                 }
             }
         }

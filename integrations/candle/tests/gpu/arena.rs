@@ -371,7 +371,8 @@ fn tensors_come_from_other_streams_and_other_gpus() {
     let settings = Settings::new().cards([GIB, GIB]).work(Work::UntilWaited);
     simulated(settings, |_| {
         let mut arena = TensorArena::new(&Device::new_cuda(0)?, 1024)?;
-        for other in [Device::new_cuda_with_stream(0)?, Device::new_cuda(1)?] {
+        let with_stream = Device::new_cuda_with_stream;
+        for other in [with_stream(0)?, Device::new_cuda(1)?, with_stream(1)?] {
             let source = count(1, 3, &other);
             // First, since reading the source would wait for a copy that is still queued.
             assert_eq!(values(&arena.put([&source])?[0]), [1.0, 2.0, 3.0]);
