@@ -24,6 +24,8 @@
 mod budget;
 mod job;
 mod planner;
+#[cfg(feature = "spill")]
+mod prefetch;
 mod probe;
 #[cfg(feature = "spill")]
 mod run;

@@ -2,9 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
-
+use super::prefetch::Prefetcher;
 use super::sleep::HostStore;
 use super::spill_file::SpillFile;
 use super::{Plan, StagePlan, Tier};
@@ -213,38 +211,5 @@ impl PlannedLimit {
 impl Drop for PlannedLimit {
     fn drop(&mut self) {
         self.card.end_plan(self.key);
-    }
-}
-
-/// Wakes pools in order, on a thread that starts with the first request.
-///
-/// It reports nothing: a pool that it fails to wake sleeps on, for [`Run::take`] to try again.
-#[derive(Default)]
-struct Prefetcher(Option<(Sender<Pool>, JoinHandle<()>)>);
-
-impl Prefetcher {
-    fn request(&mut self, pool: &Pool) {
-        if self.0.is_none() {
-            let (requests, queue) = mpsc::channel::<Pool>();
-            let builder = thread::Builder::new().name("tallow-prefetch".into());
-            let worker = builder.spawn(move || {
-                for pool in queue {
-                    let _ = pool.card().map(|card| card.try_to_wake(pool.account()));
-                }
-            });
-            self.0 = worker.ok().map(|worker| (requests, worker));
-        }
-        if let Some((requests, _)) = &self.0 {
-            let _ = requests.send(pool.clone());
-        }
-    }
-}
-
-impl Drop for Prefetcher {
-    fn drop(&mut self) {
-        if let Some((requests, worker)) = self.0.take() {
-            drop(requests);
-            let _ = worker.join();
-        }
     }
 }
