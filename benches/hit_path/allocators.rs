@@ -59,9 +59,9 @@ impl Allocator for BareHeap {
     }
 }
 
-/// The driver's entry points, on the per-thread stream as in candle.
+/// The driver's entry points, at first on the per-thread stream as in candle.
 #[derive(Clone, Copy)]
-pub struct Driver(Cuda);
+pub struct Driver(Cuda, Stream);
 
 impl Driver {
     pub fn with_tallow(cuda: Cuda) -> Self {
@@ -72,7 +72,7 @@ impl Driver {
             entry.map(|&(_, address)| address)
         };
         // SAFETY: each entry point has the signature of the driver's function of that name.
-        Self(unsafe { cuda.through(find) }).bind()
+        Self(unsafe { cuda.through(find) }, Stream::PER_THREAD).bind()
     }
 
     /// The driver's own pool, told to keep its memory.
@@ -80,7 +80,11 @@ impl Driver {
         let pool = cuda.default_pool(0).unwrap();
         cuda.set_pool_attribute(pool, RELEASE_THRESHOLD, u64::MAX)
             .unwrap();
-        Self(cuda)
+        Self(cuda, Stream::PER_THREAD)
+    }
+
+    pub fn on_new_stream(self) -> Self {
+        Self(self.0, self.0.create_stream().unwrap())
     }
 
     /// Readies the calling thread.
@@ -94,10 +98,10 @@ impl Allocator for Driver {
     type Block = u64;
 
     fn allocate(&mut self, bytes: u64) -> u64 {
-        self.0.alloc_async(bytes, Stream::PER_THREAD).unwrap()
+        self.0.alloc_async(bytes, self.1).unwrap()
     }
 
     fn free(&mut self, address: u64) {
-        self.0.free_async(address, Stream::PER_THREAD).unwrap();
+        self.0.free_async(address, self.1).unwrap();
     }
 }

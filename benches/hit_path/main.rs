@@ -18,6 +18,7 @@ mod heap;
 mod meters;
 mod workload;
 
+use std::iter;
 use std::sync::Barrier;
 
 use allocators::{BareHeap, Driver, Floor};
@@ -99,13 +100,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let turns = (threads as f64 / cores as f64).max(1.0);
         let show = |name, driver, steps| {
             let title = format!("{threads} on {} cores, {name}", cores.min(threads));
-            row(&title, side_by_side(driver, threads, steps) / turns);
+            row(&title, side_by_side(driver, threads, 1, steps) / turns);
         };
         show("tallow", tallow, STEPS);
         if is_real {
             show("the driver's pool", Driver::tuned(cuda), STEPS / 100);
         }
     }
+    // Mixes the lanes' operations as finely as sixteen cores would.
+    row(
+        "2, each on 8 streams in turn",
+        side_by_side(tallow, 2, 8, STEPS),
+    );
     Ok(())
 }
 
@@ -153,16 +159,20 @@ fn tail_and_host_allocations(tallow: Driver) {
 }
 
 /// By the wall clock, since waiting for a lock takes no CPU time. The best of five, until all have ended.
-fn side_by_side(driver: Driver, threads: usize, steps: usize) -> f64 {
+fn side_by_side(driver: Driver, threads: usize, streams: usize, steps: usize) -> f64 {
     let start = Barrier::new(threads);
     let work = || {
-        let mut workload = Workload::new(driver.bind(), 100, TENSORS.1);
-        workload.make_room();
-        workload.run(steps);
+        let own = driver.bind();
+        let drivers = iter::once(own).chain(iter::repeat_with(|| own.on_new_stream()));
+        let load = |driver| Workload::new(driver, 100, TENSORS.1);
+        let mut workloads: Vec<_> = drivers.take(streams).map(load).collect();
+        workloads.iter_mut().for_each(Workload::make_room);
+        let mut run = || (0..steps).for_each(|step| workloads[step % streams].run(1));
+        run();
         let sample = |_| {
             start.wait();
             let clock = std::time::Instant::now();
-            workload.run(steps);
+            run();
             start.wait();
             clock.elapsed().as_nanos() as f64 / (2 * steps) as f64
         };
