@@ -8,7 +8,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::{mem, process, ptr};
 
 use crate::model::Driver;
-use crate::model::calls::{CONTROL, Site};
+use crate::model::calls::{CONTROL, QUICK, Site};
+use crate::model::memo;
 use crate::model::thread::THREAD;
 use crate::protocol::{Code, Rule, Settings};
 use crate::support::clock::Clock;
@@ -31,11 +32,8 @@ static DRIVER: OnceLock<Mutex<Driver>> = OnceLock::new();
 static PROGRESS: Condvar = Condvar::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 static SHUT_DOWN: AtomicBool = AtomicBool::new(false);
-/// Whether `cuCtxGetCurrent` can do nothing but succeed, and so needs no lock.
-static UNEVENTFUL: AtomicBool = AtomicBool::new(false);
 /// Threads that wait for held work. The lock guards it.
 static BLOCKED: AtomicU64 = AtomicU64::new(0);
-pub static GET_CURRENT: Site = Site::new("cuCtxGetCurrent");
 
 /// Sets the driver up without the environment. Fails if it has been used already.
 pub fn configure(settings: Settings) -> bool {
@@ -51,19 +49,6 @@ fn lock() -> MutexGuard<'static, Driver> {
         Mutex::new(Driver::new(settings))
     });
     driver.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The current context, if answering takes no lock.
-#[inline]
-pub fn current_context_quickly() -> Option<Handle> {
-    THREAD.with(|thread| {
-        let is_quick =
-            UNEVENTFUL.load(Relaxed) && thread.id.get() != 0 && !thread.in_callback.get();
-        is_quick.then(|| {
-            thread.uncounted.set(thread.uncounted.get() + 1);
-            thread.context.get()
-        })
-    })
 }
 
 /// What a function needs before it can run.
@@ -120,8 +105,10 @@ impl Call {
                 thread.id.set(THREADS.fetch_add(1, Relaxed) + 1);
                 watch_thread(1);
             }
-            if thread.uncounted.get() > 0 {
-                driver.calls.count(&GET_CURRENT, thread.uncounted.take());
+            for (site, calls) in QUICK.iter().zip(&thread.uncounted) {
+                if calls.get() > 0 {
+                    driver.calls.count(site, calls.take());
+                }
             }
         });
         Self(Some(driver))
@@ -141,20 +128,13 @@ impl Call {
             });
             require(!self.cards.is_empty(), Code::NO_DEVICE)?;
             self.initialised = true;
-            self.review_fast_path();
         }
         Ok(())
     }
 
-    /// Must follow any change to the injected failures.
-    pub fn review_fast_path(&self) {
-        let is_running = self.initialised && !SHUT_DOWN.load(Relaxed);
-        UNEVENTFUL.store(is_running && self.calls.failures.is_empty(), Relaxed);
-    }
-
     pub fn shut_down(&mut self) {
         SHUT_DOWN.store(true, Relaxed);
-        self.review_fast_path();
+        memo::void_all();
     }
 
     pub fn fault(&mut self) {
@@ -307,5 +287,5 @@ extern "C" fn at_exit() {
 
 extern "C" fn in_forked_child() {
     FORKED.store(true, Relaxed);
-    UNEVENTFUL.store(false, Relaxed);
+    memo::void_all();
 }

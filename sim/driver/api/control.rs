@@ -8,6 +8,7 @@ use super::pointers::{In, Out, Text};
 use crate::Result;
 use crate::call::{self, Call};
 use crate::model::calls::Failure;
+use crate::model::memo;
 use crate::model::work::{Job, Touch};
 use crate::protocol::{Code, Request, Settings, base_name};
 use crate::support::table::Handle;
@@ -89,7 +90,7 @@ unsafe extern "C" fn tallow_sim_fail(name: Text, nth: u64, code: Code) {
         countdown: (nth > 0).then_some(nth),
         code,
     });
-    call.review_fast_path();
+    memo::void_all();
 }
 
 /// Hands `receive` the journal that the process would leave if it exited now.
@@ -134,10 +135,7 @@ fn control(call: &mut Call, request: Request, first: u64, second: u64) -> Option
         Request::InjectedFailures => return Some(call.calls.injected),
         Request::ResetPeaks => call.cards.iter_mut().for_each(|card| card.peak = card.used),
         Request::SetForeignBytes => call.cards.get_mut(card)?.foreign = second,
-        Request::ClearFailures => {
-            call.calls.failures.clear();
-            call.review_fast_path();
-        }
+        Request::ClearFailures => call.calls.failures.clear(),
         Request::ClearViolations => call.journal.clear_violations(),
         Request::Release => call.release(first),
         Request::Finish => call.finish(),

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use super::driver_status;
 use super::pointers::Out;
-use crate::call::{self, Call, Needs};
+use crate::call::{Call, Needs};
 use crate::model::thread;
 use crate::protocol::Code;
 use crate::support::table::Handle;
@@ -34,19 +34,6 @@ unsafe extern "C" fn cuGetErrorString(code: Code, text: Out<*const c_char>) -> u
     unsafe { cuGetErrorName(code, text) }
 }
 
-/// An allocator calls this on its fast path, so it takes no lock unless it may have to fail.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> u32 {
-    #[cold]
-    fn slowly() -> Result<Handle> {
-        Call::enter(&call::GET_CURRENT, Needs::Init).map(|_| thread::context())
-    }
-    let current = call::current_context_quickly().map_or_else(slowly, Ok);
-    current
-        .and_then(|current| context.set(current))
-        .map_or_else(driver_status, |()| 0)
-}
-
 export! { Needs::Init, driver_status;
     fn cuDeviceGetCount(call, count: Out<i32>) { count.set(call.cards.len() as i32) }
     fn cuDeviceGet(call, device: Out<i32>, ordinal: i32) { device.set(call.card(ordinal)? as i32) }
@@ -70,7 +57,8 @@ export! { Needs::Init, driver_status;
         value.set(call.attribute(attribute, device)?)
     }
     fn cuDeviceCanAccessPeer(call, can: Out<i32>, device: i32, peer: i32) {
-        can.set((call.card(device)? != call.card(peer)?).into())
+        let (card, peer) = (call.card(device)?, call.card(peer)?);
+        can.set((card != peer && call.can_reach(card, peer)).into())
     }
 
     fn cuDevicePrimaryCtxRetain(call, context: Out<Handle>, device: i32) {
@@ -80,7 +68,7 @@ export! { Needs::Init, driver_status;
         call.release_primary(device)?.map_or(Ok(()), |context| destroy(call, context))
     }
     fn cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(call, device: i32) {
-        call.active_primary(device)?.map_or(Ok(()), |context| destroy(call, context))
+        reset(call, device)
     }
     fn cuDevicePrimaryCtxGetState(call, device: i32, flags: Out<u32>, active: Out<i32>) {
         active.set(call.active_primary(device)?.is_some().into())?;
@@ -110,9 +98,6 @@ export! { Needs::Init, driver_status;
         call.pop_context().map(|old| context.offer(old))
     }
     fn cuCtxGetDevice(call, device: Out<i32>) { device.set(call.current_card()? as i32) }
-    fn cuCtxGetId(call, context: Handle, id: Out<u64>) {
-        id.set(call.contexts[call.context_or_current(context)?].id)
-    }
     fn cuCtxSynchronize(call) { synchronize(call, 0) }
     fn cuCtxEnablePeerAccess(call, peer: Handle, flags: u32) {
         valid(flags == 0)?;
@@ -157,6 +142,11 @@ pub fn synchronize(call: &mut Call, context: Handle) -> Result {
     let context = call.context_or_current(context)?;
     let work = call.context_work(context)?;
     call.synchronize(&work)
+}
+
+pub fn reset(call: &mut Call, device: i32) -> Result {
+    call.active_primary(device)?
+        .map_or(Ok(()), |context| destroy(call, context))
 }
 
 fn destroy(call: &mut Call, context: Handle) -> Result {

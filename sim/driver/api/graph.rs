@@ -4,12 +4,13 @@ use super::driver_status;
 use super::pointers::Out;
 use super::stream::{HostFunction, host_call};
 use crate::call::{Call, Needs};
-use crate::model::capture::Mode;
 use crate::model::graph::Node;
-use crate::model::thread::THREAD;
 use crate::protocol::Code;
 use crate::support::table::Handle;
 use crate::{Result, valid};
+
+/// `CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD`.
+const UPLOAD: u64 = 2;
 
 /// `CUDA_GRAPH_INSTANTIATE_PARAMS`.
 #[derive(Clone, Copy)]
@@ -26,22 +27,13 @@ export! { Needs::Init, driver_status;
         call.begin_capture(stream, mode, None)
     }
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(call, stream: Handle, graph: Out<Handle>) {
-        let ended = call.end_capture(stream);
-        graph.offer(ended.unwrap_or(0));
-        ended.map(drop)
-    }
-    fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(call, stream: Handle, status: Out<u32>) {
-        status.set(call.capture_of(stream)?.map_or(0, |capture| 2 - u32::from(capture.is_valid)))
+        end_capture(call, stream, graph)
     }
     fn cuStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v2_ptsz(
         call, stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
         nodes: Out<usize>, count: Out<usize>,
     ) {
         capture_info(call, stream, status, id, graph, &[nodes, count])
-    }
-    fn cuThreadExchangeStreamCaptureMode(_, mode: Out<u32>) {
-        let new = Mode::new(mode.get()?)?;
-        mode.set(THREAD.with(|thread| thread.capture_mode.replace(new)) as u32)
     }
 
     fn cuGraphCreate(call, graph: Out<Handle>) { graph.set_with(|| Ok(call.create_graph())) }
@@ -69,13 +61,19 @@ export! { Needs::Init, driver_status;
         call, executable: Out<Handle>, graph: Handle, parameters: Out<Instantiation>,
     ) {
         let asked = parameters.get()?;
-        executable.set_with(|| call.instantiate(graph, asked.flags))?;
+        executable.set_with(|| {
+            let made = call.instantiate(graph, asked.flags)?;
+            if asked.flags & UPLOAD != 0 {
+                let uploaded = call.upload_graph(made, asked.upload_stream);
+                uploaded.or_else(|code| call.destroy_executable(made).and(Err(code)))?;
+            }
+            Ok(made)
+        })?;
         parameters.set(Instantiation { error_node: 0, result: 0, ..asked })
     }
     fn cuGraphExecDestroy(call, executable: Handle) { call.destroy_executable(executable) }
     fn cuGraphUpload | cuGraphUpload_ptsz(call, executable: Handle, stream: Handle) {
-        call.check_executable(executable)?;
-        call.operate(stream).map(drop)
+        call.upload_graph(executable, stream)
     }
     fn cuGraphLaunch | cuGraphLaunch_ptsz(call, executable: Handle, stream: Handle) {
         call.launch_graph(executable, stream)
@@ -118,6 +116,12 @@ export! { Needs::Version(12030), driver_status;
     ) {
         capture_info(call, stream, status, id, graph, &[nodes, edges, count])
     }
+}
+
+pub fn end_capture(call: &mut Call, stream: Handle, graph: Out<Handle>) -> Result {
+    let ended = call.end_capture(stream);
+    graph.offer(ended.unwrap_or(0));
+    ended.map(drop)
 }
 
 /// `dependencies` are the results that describe the next node's inputs, which are given as none.

@@ -8,6 +8,7 @@ use super::pointers::{In, Out, Text};
 use crate::call::{Call, Needs};
 use crate::model::work::Touch;
 use crate::protocol::Code;
+use crate::protocol::layout::{LaunchAttribute, LaunchConfig};
 use crate::support::table::Handle;
 use crate::{Result, valid};
 
@@ -16,15 +17,6 @@ const TIMING_PROBE: Duration = Duration::from_millis(21);
 
 /// An array of pointers, one to each argument.
 type Arguments = In<In<u64>>;
-
-/// The leading fields of `CUlaunchConfig`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct LaunchConfig {
-    sides: [u32; 6],
-    shared_bytes: u32,
-    stream: Handle,
-}
 
 export! { Needs::Init, driver_status;
     // A binary image has a zero within its first bytes, so it reads as text with no kernel.
@@ -60,24 +52,44 @@ export! { Needs::Init, driver_status;
     fn cuLaunchKernel | cuLaunchKernel_ptsz | cuLaunchCooperativeKernel
         | cuLaunchCooperativeKernel_ptsz(
         call, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
-        block_z: u32, shared_bytes: u32, stream: Handle, arguments: Arguments,
+        block_z: u32, _shared_bytes: u32, stream: Handle, arguments: Arguments,
     ) {
         let sides = [grid_x, grid_y, grid_z, block_x, block_y, block_z];
-        launch(call, function, LaunchConfig { sides, shared_bytes, stream }, arguments)
+        launch(call, function, sides, stream, &[], arguments)
     }
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
-        call, config: In<LaunchConfig>, function: Handle, arguments: Arguments,
+        call, config: In<LaunchConfig<In<LaunchAttribute>>>, function: Handle, arguments: Arguments,
     ) {
-        launch(call, function, config.get()?, arguments)
+        let config = config.get()?;
+        let attributes = match config.attribute_count {
+            0 => &[],
+            count => config.attributes.slice(count as usize)?,
+        };
+        launch(call, function, config.sides, config.stream, attributes, arguments)
     }
 }
 
-fn launch(call: &mut Call, function: Handle, config: LaunchConfig, arguments: Arguments) -> Result {
+fn launch(
+    call: &mut Call,
+    function: Handle,
+    sides: [u32; 6],
+    stream: Handle,
+    attributes: &[LaunchAttribute],
+    arguments: Arguments,
+) -> Result {
     let function = call.function(function)?;
-    valid(!config.sides.contains(&0))?;
+    valid(!sides.contains(&0))?;
+    // Both events may fire while the kernel still runs, so they cover only the work before it.
+    for attribute in attributes {
+        if let LaunchAttribute::PROGRAMMATIC_EVENT | LaunchAttribute::COMPLETION_EVENT =
+            attribute.id
+        {
+            call.record(attribute.value[0], stream)?;
+        }
+    }
     let sizes = function.parameters.as_ref();
     let pointers = sizes.and_then(|sizes| pointers(call, sizes, arguments).ok());
-    call.launch(&function, config.stream, pointers)?;
+    call.launch(&function, stream, pointers)?;
     if function.is_timing_probe {
         call.unlocked(|| thread::sleep(TIMING_PROBE));
     }

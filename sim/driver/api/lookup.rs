@@ -16,8 +16,15 @@ unsafe extern "C" {
 const RTLD_LAZY_NOLOAD: i32 = 0x5;
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 
-/// The version that brought each function or variant, for those newer than CUDA 11.
-const INTRODUCED: [(&str, u32); 10] = [
+/// The version that brought each function or variant, for those that callers ask for by version.
+const INTRODUCED: &[(&str, u32)] = &[
+    ("cuDevicePrimaryCtxRelease_v2", 11000),
+    ("cuDevicePrimaryCtxReset_v2", 11000),
+    ("cuGraphInstantiate_v2", 11000),
+    ("cuCtxCreate_v3", 11040),
+    ("cuGraphInstantiateWithFlags", 11040),
+    ("cuCtxGetId", 12000),
+    ("cuGraphInstantiateWithParams", 12000),
     ("cuGetProcAddress_v2", 12000),
     ("cuStreamGetId", 12000),
     ("cuStreamBeginCaptureToGraph", 12030),
@@ -28,6 +35,8 @@ const INTRODUCED: [(&str, u32); 10] = [
     ("cuStreamGetDevice", 12080),
     ("cuCtxGetDevice_v2", 13000),
     ("cuCtxSynchronize_v2", 13000),
+    ("cuMemGetMemPool", 13000),
+    ("cuMemSetMemPool", 13000),
 ];
 
 export! { Needs::Nothing, driver_status;

@@ -3,10 +3,12 @@
 use super::driver_status;
 use super::pointers::{In, Out};
 use crate::call::{Call, Needs};
-use crate::model::card::GRANULARITY;
-use crate::model::memory::Origin;
+use crate::model::card::{GRANULARITY, round_up};
+use crate::model::memory::{ALIGNMENT, Origin};
 use crate::model::pool::LAST_SWITCH;
-use crate::protocol::layout::{Access, Location, PageProperties, PoolProperties};
+use crate::protocol::layout::{
+    Access, ArrayShape, FlatArrayShape, Location, PageProperties, PoolProperties,
+};
 use crate::protocol::{Code, Quirk};
 use crate::support::host::HostMemory;
 use crate::support::table::Handle;
@@ -18,6 +20,25 @@ export! { Needs::Init, driver_status;
         address.set_with(|| call.allocate_plain(bytes))
     }
     fn cuMemFree_v2(call, address: u64) { free(call, address, false) }
+    fn cuMemAllocPitch_v2(
+        call, address: Out<u64>, pitch: Out<u64>, width: u64, rows: u64, element_bytes: u32,
+    ) {
+        valid(matches!(element_bytes, 4 | 8 | 16))?;
+        let row = round_up(width, ALIGNMENT);
+        pitch.set(row)?;
+        address.set_with(|| call.allocate_plain(row.saturating_mul(rows)))
+    }
+    fn cuArrayCreate_v2(call, array: Out<Handle>, shape: In<FlatArrayShape>) {
+        let FlatArrayShape { width, height, format, channels } = shape.get()?;
+        let shape = ArrayShape { width, height, format, channels, ..ArrayShape::default() };
+        array.set_with(|| call.create_array(shape))
+    }
+    fn cuArray3DCreate_v2(call, array: Out<Handle>, shape: In<ArrayShape>) {
+        array.set_with(|| call.create_array(shape.get()?))
+    }
+    fn cuArrayDestroy(call, array: Handle) {
+        call.destroy_array(array).and_then(|address| free(call, address, false))
+    }
     fn cuMemAllocManaged(call, address: Out<u64>, bytes: u64) {
         valid(bytes > 0)?;
         address.set_with(|| call.allocate_on_host(bytes, |context| Origin::Managed { context }))
@@ -51,7 +72,15 @@ export! { Needs::Init, driver_status;
         Ok(())
     }
     fn cuPointerGetAttribute(call, value: Out<u64>, attribute: u32, address: u64) {
+        valid(call.region_at(address).is_some())?;
         pointer_attribute(call, value, attribute, address)
+    }
+    fn cuPointerGetAttributes(
+        call, count: u32, attributes: In<u32>, values: In<Out<u64>>, address: u64,
+    ) {
+        (0..count as usize).try_for_each(|index| {
+            pointer_attribute(call, values.at(index)?, attributes.at(index)?, address)
+        })
     }
     fn cuPointerSetAttribute(call, _value: usize, _attribute: u32, address: u64) {
         match call.region_at(address).ok_or(Code::INVALID_VALUE)?.1.origin {
@@ -152,6 +181,22 @@ export! { Needs::Init, driver_status;
     }
 }
 
+export! { Needs::Version(13000), driver_status;
+    fn cuMemGetMemPool(call, pool: Out<Handle>, location: In<Location>, kind: u32) {
+        call.require_pools()?;
+        pool.set(call.cards[call.card(pool_device(location, kind)?)?].current_pool)
+    }
+    fn cuMemSetMemPool(call, location: In<Location>, kind: u32, pool: Handle) {
+        call.set_current_pool(pool_device(location, kind)?, pool)
+    }
+}
+
+/// Only pools of a card's own memory are offered.
+fn pool_device(location: In<Location>, kind: u32) -> Result<i32> {
+    let location = location.get()?;
+    valid(location.kind == Location::DEVICE && kind == 1).map(|()| location.id)
+}
+
 pub fn memory_info(call: &Call, free: Out<u64>, total: Out<u64>) -> Result {
     let card = &call.cards[call.current_card()?];
     free.offer(card.free());
@@ -183,17 +228,23 @@ fn stall_if_blocking(call: &mut Call) {
     }
 }
 
+/// Every attribute of an address with nothing behind it is zero.
 fn pointer_attribute(call: &Call, value: Out<u64>, attribute: u32, address: u64) -> Result {
-    let (start, region) = call.region_at(address).ok_or(Code::INVALID_VALUE)?;
-    let is_pinned = matches!(region.origin, Origin::Pinned { .. });
-    let is_managed = matches!(region.origin, Origin::Managed { .. });
+    let answer = call.region_at(address).map_or(0, |(start, region)| {
+        match (attribute, region.origin) {
+            (2, Origin::Pinned { .. }) | (8, Origin::Managed { .. }) => 1,
+            (2, _) => 2,       // memory type
+            (3, _) => address, // device pointer
+            (9, _) => call.home(region).unwrap_or(0) as u64,
+            (11, _) => start,
+            (12, _) => region.end - start,
+            (17, Origin::Pooled { pool, .. }) => pool,
+            _ => 0,
+        }
+    });
     match attribute {
-        2 => value.cast().set(if is_pinned { 1_u32 } else { 2 }), // memory type
-        3 => value.set(address),                                  // device pointer
-        8 => value.cast().set(u32::from(is_managed)),
-        9 => value.cast().set(call.home(region).unwrap_or(0) as i32),
-        11 => value.set(start),
-        12 => value.set(region.end - start),
+        2 | 8 | 9 => value.cast().set(answer as u32),
+        3 | 11 | 12 | 17 => value.set(answer),
         _ => Err(Code::NOT_SUPPORTED),
     }
 }

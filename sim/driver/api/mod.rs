@@ -41,6 +41,7 @@ mod lookup;
 mod memory;
 mod nvrtc;
 mod pointers;
+mod quick;
 mod random;
 mod runtime;
 mod stream;

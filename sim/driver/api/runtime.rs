@@ -5,13 +5,14 @@ use std::cell::Cell;
 use std::ffi::c_char;
 
 use super::pointers::Out;
-use super::{copy, device, memory, stream};
-use crate::Result;
+use super::{copy, device, graph, memory, stream};
 use crate::call::{Call, Needs};
+use crate::model::thread;
 use crate::model::work::{Job, Reach};
 use crate::protocol::Code;
 use crate::support::contents::Rows;
 use crate::support::table::Handle;
+use crate::{Result, valid};
 
 thread_local! {
     static LAST_ERROR: Cell<u32> = const { Cell::new(0) };
@@ -47,6 +48,29 @@ export! { Needs::ImplicitInit, status;
         value.set(call.attribute(attribute, device)?)
     }
     fn cudaDeviceSynchronize(call) { device::synchronize(bound(call)?, 0) }
+    fn cudaDeviceReset(call) {
+        let card = call.contexts.get(thread::context()).map_or(0, |context| context.card);
+        device::reset(call, card as i32)
+    }
+    fn cudaDeviceEnablePeerAccess(call, device: i32, flags: u32) {
+        valid(flags == 0)?;
+        let peer = bound(call)?.runtime_primary(device)?;
+        call.set_peer_access(peer, true)
+    }
+
+    fn cudaStreamCreate(call, stream: Out<Handle>) {
+        stream.set_with(|| bound(call)?.create_stream(0))
+    }
+    fn cudaStreamCreateWithFlags(call, stream: Out<Handle>, flags: u32) {
+        stream.set_with(|| bound(call)?.create_stream(flags))
+    }
+    fn cudaStreamDestroy(call, stream: Handle) { call.destroy_stream(stream) }
+    fn cudaStreamBeginCapture | cudaStreamBeginCapture_ptsz(call, stream: Handle, mode: u32) {
+        bound(call)?.begin_capture(stream, mode, None)
+    }
+    fn cudaStreamEndCapture | cudaStreamEndCapture_ptsz(call, stream: Handle, graph: Out<Handle>) {
+        graph::end_capture(bound(call)?, stream, graph)
+    }
     fn cudaStreamSynchronize | cudaStreamSynchronize_ptsz(call, stream: Handle) {
         stream::synchronize(bound(call)?, stream)
     }

@@ -27,6 +27,24 @@ impl Site {
 /// Stands for the test or allocator when it talks to the simulator itself.
 pub static CONTROL: Site = Site::new("simulator");
 
+/// A function that can be answered from a thread's memo. Its value is its place in [`QUICK`].
+#[derive(Clone, Copy)]
+pub enum Quick {
+    Current,
+    ContextId,
+    IsCapturing,
+    IsCapturingPerThread,
+    ExchangeMode,
+}
+
+pub static QUICK: [Site; 5] = [
+    Site::new("cuCtxGetCurrent"),
+    Site::new("cuCtxGetId"),
+    Site::new("cuStreamIsCapturing"),
+    Site::new("cuStreamIsCapturing_ptsz"),
+    Site::new("cuThreadExchangeStreamCaptureMode"),
+];
+
 /// A failure that a test has asked for.
 pub struct Failure {
     /// The function to fail, or any.

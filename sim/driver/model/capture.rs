@@ -2,6 +2,7 @@
 
 use super::Driver;
 use super::graph::Node;
+use super::memo;
 use super::memory::Origin;
 use super::stream::{Key, Kind};
 use super::thread::{self, THREAD};
@@ -165,6 +166,7 @@ impl Driver {
                 return self.refuse_captures(Code::STREAM_CAPTURE_IMPLICIT, |c| c.id == id);
             }
             None => {
+                memo::void_all();
                 stream.capture = Some(event.clone());
                 capture.streams.push(key);
                 capture.has_blocking_stream |= stream.kind == Kind::Blocking;

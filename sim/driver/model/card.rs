@@ -4,7 +4,7 @@ use super::Driver;
 use super::calls::Step;
 use crate::protocol::{Code, MIB, Quirk};
 use crate::support::table::Handle;
-use crate::{Result, valid};
+use crate::{Result, require, valid};
 
 /// The unit in which the driver takes physical memory.
 pub const GRANULARITY: u64 = 2 * MIB;
@@ -53,6 +53,20 @@ impl Driver {
         let card = usize::try_from(device).ok();
         card.filter(|&card| card < self.cards.len())
             .ok_or(Code::INVALID_DEVICE)
+    }
+
+    /// Whether `card` can be given access to the memory of `home`.
+    pub fn can_reach(&self, card: usize, home: usize) -> bool {
+        card == home || !self.has(Quirk::NoPeerAccess)
+    }
+
+    /// Checks that every card in the set `access` can reach the memory of `home`.
+    pub(super) fn check_reach(&self, access: u64, home: usize) -> Result {
+        let mut cards = (0..self.cards.len()).filter(|card| access >> card & 1 == 1);
+        require(
+            cards.all(|card| self.can_reach(card, home)),
+            Code::INVALID_DEVICE,
+        )
     }
 
     pub(super) fn out_of_memory(&mut self) -> Code {

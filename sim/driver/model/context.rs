@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::{Driver, thread};
+use super::{Driver, memo, thread};
 use crate::protocol::{Code, MIB};
 use crate::support::clock::Clock;
 use crate::support::table::Handle;
@@ -121,9 +121,11 @@ impl Driver {
 
     /// Ends a context with all that belongs to it. Pages and pools belong to none.
     pub fn destroy_context(&mut self, context: Handle) {
+        memo::void_all();
         self.destroy_streams_of(context);
         self.events.remove_where(|event| event.context == context);
         self.unload_modules_of(context);
+        self.arrays.remove_where(|array| array.context == context);
         self.free_allocations_of(context);
         let old = mem::take(&mut self.contexts[context]);
         self.refund(old.card, old.charged);
@@ -162,8 +164,13 @@ impl Driver {
     pub fn set_peer_access(&mut self, peer: Handle, enabled: bool) -> Result {
         let context = self.current_context()?;
         let peer = self.contexts[self.live_context(peer)?].card;
+        let card = self.contexts[context].card;
+        require(peer != card, Code::INVALID_DEVICE)?;
+        require(
+            !enabled || self.can_reach(card, peer),
+            Code::PEER_ACCESS_UNSUPPORTED,
+        )?;
         let context = &mut self.contexts[context];
-        require(peer != context.card, Code::INVALID_DEVICE)?;
         match (context.peers >> peer & 1 == 1, enabled) {
             (true, true) => return Err(Code::PEER_ACCESS_ALREADY_ENABLED),
             (false, false) => return Err(Code::PEER_ACCESS_NOT_ENABLED),

@@ -94,7 +94,7 @@ impl Driver {
         }))
     }
 
-    pub fn check_executable(&mut self, executable: Handle) -> Result {
+    fn check_executable(&mut self, executable: Handle) -> Result {
         if self.executables.get(executable).is_none() {
             self.stale("executable graph", executable);
             return Err(Code::INVALID_VALUE);
@@ -120,6 +120,16 @@ impl Driver {
             *owners -= 1;
             self.set_graph_memory_live(address, is_live);
         }
+    }
+
+    /// Takes the memory that a launch will need, and runs nothing.
+    pub fn upload_graph(&mut self, executable: Handle, stream: Handle) -> Result {
+        self.check_executable(executable)?;
+        let key = self.operate(stream)?;
+        self.refuse_capturing(key)?;
+        self.grow_graph_memory(&self.executables[executable].graph.clone())?;
+        self.order_behind(key, &self.executables[executable].launches.clone());
+        Ok(())
     }
 
     pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result {
@@ -152,13 +162,22 @@ impl Driver {
         Ok(())
     }
 
-    /// Frees what the last launch left live, and grows the graphs' cache to this launch's peak.
+    /// Frees what the last launch left live, and takes what this one needs.
     fn prepare_graph_memory(&mut self, graph: &Graph, frees_on_launch: bool) -> Result {
         for address in graph.allocations() {
             valid(frees_on_launch || !*self.graph_memory(address).0)?;
             self.set_graph_memory_live(address, false);
         }
+        self.grow_graph_memory(graph)
+    }
+
+    /// Grows the graphs' cache to the peak of a launch, which reuses what the last one left live.
+    fn grow_graph_memory(&mut self, graph: &Graph) -> Result {
         let mut used: Vec<_> = self.cards.iter().map(|card| card.graph_used).collect();
+        for address in graph.allocations() {
+            let (card, bytes) = self.graph_memory_size(address);
+            used[card] -= bytes * u64::from(*self.graph_memory(address).0);
+        }
         for node in &graph.nodes {
             let (Node::Allocate(address) | Node::Free(address)) = *node else {
                 continue;

@@ -21,21 +21,26 @@ pub struct Object {
 }
 
 impl Driver {
-    /// The context that a runtime call uses. If none is current, it binds the first card's.
+    /// The context that a runtime call uses. If none is current, it binds the first card's. A
+    /// primary context that has been reset starts again.
     pub fn runtime_context(&mut self) -> Result<Handle> {
-        if thread::context() == 0 {
-            self.bind_runtime(0)?;
+        let current = thread::context();
+        let card = self.contexts.get(current).map_or(0, |context| context.card);
+        if current == 0 || current == self.cards[card].primary {
+            self.bind_runtime(card as i32)?;
         }
         self.current_context()
     }
 
-    /// Makes a card's primary context current. The runtime keeps one reference for good.
     pub fn bind_runtime(&mut self, device: i32) -> Result {
-        let context = match self.active_primary(device)? {
-            Some(context) => context,
-            None => self.retain_primary(device)?,
-        };
+        let context = self.runtime_primary(device)?;
         self.set_context(context)
+    }
+
+    /// A card's primary context. If the runtime starts it, it keeps one reference for good.
+    pub fn runtime_primary(&mut self, device: i32) -> Result<Handle> {
+        self.active_primary(device)?
+            .map_or_else(|| self.retain_primary(device), Ok)
     }
 
     pub fn create_library(&mut self, [at_once, first_use]: [u64; 2]) -> Result<Handle> {

@@ -1,5 +1,6 @@
 //! The driver's state and rules. Nothing here blocks: a call that must wait returns the work.
 
+pub mod array;
 pub mod blocks;
 pub mod calls;
 pub mod capture;
@@ -9,6 +10,7 @@ pub mod event;
 pub mod graph;
 pub mod journal;
 pub mod library;
+pub mod memo;
 pub mod memory;
 pub mod module;
 pub mod pool;
@@ -52,6 +54,7 @@ pub struct Driver {
     regions: BTreeMap<u64, memory::Region>,
     physical: Table<memory::Physical>,
     pub mappings: u64,
+    arrays: Table<array::Array>,
     pools: Table<pool::Pool>,
     blocks: BTreeMap<u64, blocks::Block>,
     captures: BTreeMap<u64, capture::Capture>,
@@ -92,6 +95,7 @@ impl Driver {
             regions: BTreeMap::new(),
             physical: Table::new(6),
             mappings: 0,
+            arrays: Table::new(15),
             launches: Clock::default(),
             blocks: BTreeMap::new(),
             captures: BTreeMap::new(),

@@ -216,6 +216,7 @@ impl Driver {
         let &mut Pool { card, access, .. } = self.pool(pool)?;
         let access = self.changed_access(access, changes)?;
         require(access >> card & 1 == 1, Code::INVALID_DEVICE)?;
+        self.check_reach(access, card)?;
         self.pools[pool].access = access;
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::capture::Position;
-use super::{Driver, thread};
+use super::{Driver, memo, thread};
 use crate::protocol::Code;
 use crate::support::clock::{Clock, Stamp};
 use crate::support::contents::Effect;
@@ -98,6 +98,7 @@ impl Driver {
     }
 
     pub(super) fn remove_stream(&mut self, handle: Handle) {
+        memo::void_all();
         self.abandon_capture(Key(handle));
         let stream = self.streams.created.remove(handle);
         if let Some(stream) = stream.or_else(|| self.streams.implicit.remove(handle)) {

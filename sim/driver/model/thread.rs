@@ -2,7 +2,9 @@
 
 use std::cell::Cell;
 
+use super::calls::QUICK;
 use super::capture::Mode;
+use super::memo::Memo;
 use crate::support::table::Handle;
 
 /// It has no destructor, so it stays usable while a thread's other locals are dropped.
@@ -12,8 +14,9 @@ pub struct Thread {
     pub context: Cell<Handle>,
     pub capture_mode: Cell<Mode>,
     pub in_callback: Cell<bool>,
-    /// Calls of `cuCtxGetCurrent` that took no lock and have not been counted yet.
-    pub uncounted: Cell<u64>,
+    /// Calls of each of [`QUICK`] that took no lock and have not been counted yet.
+    pub uncounted: [Cell<u64>; QUICK.len()],
+    pub memo: Memo,
 }
 
 thread_local! {
@@ -23,7 +26,8 @@ thread_local! {
             context: Cell::new(0),
             capture_mode: Cell::new(Mode::Global),
             in_callback: Cell::new(false),
-            uncounted: Cell::new(0),
+            uncounted: [const { Cell::new(0) }; QUICK.len()],
+            memo: Memo::new(),
         }
     };
 }
@@ -38,5 +42,9 @@ pub fn context() -> Handle {
 }
 
 pub fn set_context(context: Handle) {
-    THREAD.with(|thread| thread.context.set(context));
+    THREAD.with(|thread| {
+        if thread.context.replace(context) != context {
+            thread.memo.leave_context();
+        }
+    });
 }

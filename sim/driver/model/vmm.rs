@@ -202,6 +202,12 @@ impl Driver {
         let range = self.whole_mappings(address, bytes)?;
         let granted = self.changed_access(0, changes)?;
         let kept = self.changed_access(u64::MAX, changes)?;
+        for home in self
+            .regions_in(&range)
+            .filter_map(|(_, region)| self.home(region))
+        {
+            self.check_reach(granted, home)?;
+        }
         require(self.mappings <= MAX_MAPPINGS, Code::OUT_OF_MEMORY)?;
         if self.has(Quirk::LateRdmaFailure) {
             let mut pages = self

@@ -12,6 +12,8 @@ wrappers! {
     fn card_count() -> count: u32 = cuDeviceGetCount(&mut count);
     fn attribute(attribute: u32, card: usize) -> value: i32
         = cuDeviceGetAttribute(&mut value, attribute, card as i32);
+    fn can_access_peer(card: usize, peer: usize) -> can: i32
+        = cuDeviceCanAccessPeer(&mut can, card as i32, peer as i32);
     /// The address is zero if there is no such function.
     fn find_function(name: &CStr, version: u32, flags: u64) -> address: usize
         = cuGetProcAddress_v2(name.as_ptr(), &mut address, version, flags, ptr::null_mut());

@@ -1,12 +1,24 @@
 //! Allocation, pools, virtual memory and copies.
 
-use super::{Access, Context, Cuda, Location, Page, PageProperties, Pool, PoolProperties, Stream};
+use super::{
+    Access, Array, ArrayShape, Context, Cuda, FlatArrayShape, Location, Page, PageProperties, Pool,
+    PoolProperties, Stream,
+};
 use crate::Code;
 
 wrappers! {
     /// Returns the free and the total bytes.
     fn memory_info() -> bytes: (u64, u64) = cuMemGetInfo_v2(&mut bytes.0, &mut bytes.1);
     fn alloc(bytes: u64) -> address: u64 = cuMemAlloc_v2(&mut address, bytes);
+    /// Returns the address and the pitch.
+    fn alloc_pitched(width: u64, rows: u64) -> block: (u64, u64)
+        = cuMemAllocPitch_v2(&mut block.0, &mut block.1, width, rows, 4);
+    /// Each element is one byte.
+    fn create_array(width: u64, height: u64) -> array: Array
+        = cuArrayCreate_v2(&mut array, &FlatArrayShape { width, height, format: 1, channels: 1 });
+    fn create_array_with(shape: ArrayShape) -> array: Array
+        = cuArray3DCreate_v2(&mut array, &shape);
+    fn destroy_array(array: Array) = cuArrayDestroy(array);
     fn alloc_managed(bytes: u64) -> address: u64 = cuMemAllocManaged(&mut address, bytes, 1);
     fn free(address: u64) = cuMemFree_v2(address);
     fn alloc_pinned(bytes: u64) -> address: u64 = cuMemHostAlloc(&mut address, bytes, 0);
@@ -20,10 +32,17 @@ wrappers! {
     fn free_async(address: u64, stream: Stream) = cuMemFreeAsync(address, stream);
     fn free_async_ptsz(address: u64, stream: Stream) = cuMemFreeAsync_ptsz(address, stream);
     fn ipc_handle(address: u64) -> handle: [u64; 8] = cuIpcGetMemHandle(&mut handle, address);
+    /// Returns the start and the size.
+    fn address_range(address: u64) -> range: (u64, u64)
+        = cuMemGetAddressRange_v2(&mut range.0, &mut range.1, address);
+    fn pointer_attribute(attribute: u32, address: u64) -> value: u64
+        = cuPointerGetAttribute(&mut value, attribute, address);
 
     fn default_pool(card: usize) -> pool: Pool = cuDeviceGetDefaultMemPool(&mut pool, card as i32);
     fn current_pool(card: usize) -> pool: Pool = cuDeviceGetMemPool(&mut pool, card as i32);
     fn set_current_pool(card: usize, pool: Pool) = cuDeviceSetMemPool(card as i32, pool);
+    fn pool_at(location: Location) -> pool: Pool = cuMemGetMemPool(&mut pool, &location, 1);
+    fn set_pool_at(location: Location, pool: Pool) = cuMemSetMemPool(&location, 1, pool);
     fn create_pool(card: usize) -> pool: Pool = cuMemPoolCreate(
         &mut pool,
         &PoolProperties { kind: 1, handle_types: 0, location: Location::card(card), rest: [0; 9] }
@@ -73,6 +92,27 @@ wrappers! {
 }
 
 impl Cuda {
+    /// Calls `cuPointerGetAttributes`.
+    pub fn pointer_attributes<const N: usize>(
+        &self,
+        attributes: [u32; N],
+        address: u64,
+    ) -> Result<[u64; N], Code> {
+        let mut values = [0; N];
+        let places = values.each_mut().map(std::ptr::from_mut);
+        // SAFETY: both arrays have that length, and each place has room for a number or a handle.
+        unsafe {
+            (self.raw.cuPointerGetAttributes)(
+                N as u32,
+                attributes.as_ptr(),
+                places.as_ptr(),
+                address,
+            )
+        }
+        .result()?;
+        Ok(values)
+    }
+
     /// Calls `cuMemcpyDtoHAsync_v2` into pageable memory, which waits for the stream.
     pub fn read(&self, address: u64, len: usize, stream: Stream) -> Result<Vec<u8>, Code> {
         let mut data = vec![0; len];

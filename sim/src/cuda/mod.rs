@@ -28,11 +28,15 @@ macro_rules! wrappers {
 mod context;
 mod memory;
 mod raw;
+mod runtime;
 mod work;
 
 use std::ffi::CStr;
 
-pub use crate::protocol::layout::{Access, Location, PageProperties, PoolProperties};
+pub use crate::protocol::layout::{
+    Access, ArrayShape, FlatArrayShape, LaunchAttribute, LaunchConfig, Location, PageProperties,
+    PoolProperties,
+};
 pub use raw::Raw;
 
 use crate::files::SONAME;
@@ -57,6 +61,8 @@ handles! {
     Event,
     /// `CUmemGenericAllocationHandle`.
     Page,
+    /// `CUarray`.
+    Array,
     /// `CUmemoryPool`.
     Pool,
     /// `CUgraph`.

@@ -3,7 +3,10 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
-use super::{CaptureMode, Cuda, Event, Executable, Function, Graph, Module, Stream, UserObject};
+use super::{
+    CaptureMode, Cuda, Event, Executable, Function, Graph, LaunchAttribute, LaunchConfig, Module,
+    Stream, UserObject,
+};
 use crate::Code;
 
 type Closure = Box<dyn FnOnce() + Send>;
@@ -46,6 +49,7 @@ wrappers! {
     /// Each launch frees what the last one left allocated.
     fn instantiate_auto_free(graph: Graph) -> executable: Executable
         = cuGraphInstantiateWithFlags(&mut executable, graph, 1);
+    fn upload_graph(executable: Executable, stream: Stream) = cuGraphUpload(executable, stream);
     fn launch_graph(executable: Executable, stream: Stream) = cuGraphLaunch(executable, stream);
     fn destroy_executable(executable: Executable) = cuGraphExecDestroy(executable);
     fn trim_graph_memory(card: usize) = cuDeviceGraphMemTrim(card as i32);
@@ -75,6 +79,32 @@ impl Cuda {
             (self.raw.cuLaunchKernel)(kernel, 1, 1, 1, 1, 1, 1, 0, stream, pointers.as_ptr(), 0)
         }
         .result()
+    }
+
+    /// Calls `cuLaunchKernelEx` for one thread, with an `attribute` that records `event`.
+    ///
+    /// # Safety
+    /// The kernel must take no parameters.
+    pub unsafe fn launch_and_record(
+        &self,
+        kernel: Function,
+        attribute: u32,
+        event: Event,
+        stream: Stream,
+    ) -> Result<(), Code> {
+        let attribute = LaunchAttribute {
+            id: attribute,
+            value: [event.0 as u64, 0, 0, 0, 0, 0, 0, 0],
+        };
+        let config = LaunchConfig {
+            sides: [1; 6],
+            shared_bytes: 0,
+            stream: stream.0 as u64,
+            attributes: &raw const attribute,
+            attribute_count: 1,
+        };
+        // SAFETY: the caller vouches for the kernel, and the attribute outlives the call.
+        unsafe { (self.raw.cuLaunchKernelEx)(&config, kernel, ptr::null(), 0) }.result()
     }
 
     /// Calls `cuLaunchHostFunc`.

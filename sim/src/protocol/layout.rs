@@ -91,3 +91,65 @@ impl Access {
         }
     }
 }
+
+/// `CUDA_ARRAY3D_DESCRIPTOR`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct ArrayShape {
+    /// Elements in a row.
+    pub width: u64,
+    /// Rows in a layer, or zero for one dimension.
+    pub height: u64,
+    /// Layers, or zero for fewer than three dimensions.
+    pub depth: u64,
+    /// A `CUarray_format`, such as 1 for bytes.
+    pub format: u32,
+    /// 1, 2 or 4 values in each element.
+    pub channels: u32,
+    /// Flags, which change nothing here.
+    pub flags: u32,
+}
+
+/// `CUDA_ARRAY_DESCRIPTOR`, whose fields are as those of [`ArrayShape`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct FlatArrayShape {
+    pub width: u64,
+    pub height: u64,
+    pub format: u32,
+    pub channels: u32,
+}
+
+/// `CUlaunchConfig`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct LaunchConfig<Attributes> {
+    /// The grid's three sides, then a block's.
+    pub sides: [u32; 6],
+    /// Dynamic shared memory in a block.
+    pub shared_bytes: u32,
+    /// The stream's handle.
+    pub stream: u64,
+    /// A pointer to an array of [`LaunchAttribute`].
+    pub attributes: Attributes,
+    /// That array's length.
+    pub attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct LaunchAttribute {
+    /// What the value means.
+    pub id: u32,
+    /// For the two constants below, it begins with an event's handle.
+    pub value: [u64; 8],
+}
+
+impl LaunchAttribute {
+    /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT`.
+    pub const PROGRAMMATIC_EVENT: u32 = 7;
+    /// `CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT`.
+    pub const COMPLETION_EVENT: u32 = 12;
+}

@@ -38,6 +38,8 @@ pub enum Quirk {
     DriverVersion(u32),
     /// Unmap and set-access wait for all queued work, held work included.
     BlockingUnmap,
+    /// No card can be given access to another's memory, as with most consumer cards.
+    NoPeerAccess,
 }
 
 /// The machine to simulate.
@@ -175,6 +177,7 @@ impl Settings {
             Quirk::LateRdmaFailure => "late-rdma-failure".into(),
             Quirk::DriverVersion(version) => format!("driver-version:{version}"),
             Quirk::BlockingUnmap => "blocking-unmap".into(),
+            Quirk::NoPeerAccess => "no-peer-access".into(),
         }));
         items.join(",")
     }
@@ -221,6 +224,7 @@ impl Settings {
             ("late-rdma-failure", "") => self.quirk(Quirk::LateRdmaFailure),
             ("driver-version", version) => self.quirk(Quirk::DriverVersion(version.parse().ok()?)),
             ("blocking-unmap", "") => self.quirk(Quirk::BlockingUnmap),
+            ("no-peer-access", "") => self.quirk(Quirk::NoPeerAccess),
             _ => return None,
         })
     }
@@ -246,6 +250,7 @@ mod tests {
             .quirk(Quirk::LateRdmaFailure)
             .quirk(Quirk::DriverVersion(12000))
             .quirk(Quirk::BlockingUnmap)
+            .quirk(Quirk::NoPeerAccess)
             .journal("a,b:c");
         for settings in [settings, Settings::new().cards([])] {
             let journal = settings.env().remove(1).1;

@@ -215,3 +215,34 @@ fn another_process_takes_memory() {
         assert_eq!(sim.used_bytes(0), PAGE);
     });
 }
+
+#[test]
+fn pitched_blocks_and_arrays_take_the_cards_memory() {
+    on_card(|sim, cuda| {
+        assert_eq!(cuda.alloc_pitched(1000, 4096).unwrap().1, 1024);
+        let array = cuda.create_array(4096, 2048).unwrap();
+        assert_eq!(sim.used_bytes(0), 12 * MIB);
+        assert_eq!(
+            cuda.create_array(1 << 15, 1 << 15),
+            Err(Code::OUT_OF_MEMORY)
+        );
+        cuda.destroy_array(array).unwrap();
+        assert_eq!(sim.used_bytes(0), 4 * MIB);
+        assert_eq!(cuda.destroy_array(array), Err(Code::INVALID_HANDLE));
+        broke(sim, &[Rule::StaleHandle]);
+    });
+}
+
+#[test]
+fn a_pointer_names_its_range_and_its_pool() {
+    on_card(|_, cuda| {
+        let pool = cuda.create_pool(0).unwrap();
+        cuda.set_pool_at(tallow_sim::cuda::Location::card(0), pool)
+            .unwrap();
+        let block = cuda.alloc_async(MIB, OWN).unwrap();
+        let ask = |address| cuda.pointer_attributes([11, 12, 17], address);
+        assert_eq!(ask(block + 5), Ok([block, MIB, pool.0 as u64]));
+        assert_eq!(ask(8), Ok([0; 3]));
+        assert_eq!(cuda.pointer_attribute(11, 8), Err(Code::INVALID_VALUE));
+    });
+}

@@ -96,3 +96,38 @@ fn every_call_fails_after_exit() {
         );
     });
 }
+
+#[test]
+fn cards_without_peer_access_can_only_copy() {
+    bound(settings().quirk(Quirk::NoPeerAccess), |_, cuda| {
+        let ((mapped, _), plain) = (mapped_page(cuda), cuda.alloc(512).unwrap());
+        assert_eq!(cuda.can_access_peer(0, 1), Ok(0));
+        assert_eq!(
+            cuda.runtime_enable_peer(1),
+            Err(Code::PEER_ACCESS_UNSUPPORTED)
+        );
+        assert_eq!(cuda.set_access(mapped, PAGE, 1), Err(Code::INVALID_DEVICE));
+        let pool = cuda.default_pool(0).unwrap();
+        assert_eq!(cuda.set_pool_access(pool, 1), Err(Code::INVALID_DEVICE));
+        cuda.bind(1).unwrap();
+        cuda.copy(cuda.alloc(512).unwrap(), plain, 512, OWN)
+            .unwrap();
+    });
+}
+
+#[test]
+fn old_versions_find_the_unsuffixed_functions() {
+    on_card(|_, cuda| {
+        for (old, new) in [
+            (c"cuDevicePrimaryCtxReset", c"cuDevicePrimaryCtxReset_v2"),
+            (
+                c"cuDevicePrimaryCtxRelease",
+                c"cuDevicePrimaryCtxRelease_v2",
+            ),
+            (c"cuGraphInstantiate", c"cuGraphInstantiate_v2"),
+        ] {
+            assert_eq!(cuda.find_function(old, 10000, 0).ok(), cuda.symbol(old));
+            assert_eq!(cuda.find_function(old, 11000, 0).ok(), cuda.symbol(new));
+        }
+    });
+}

@@ -137,3 +137,20 @@ fn a_user_object_ends_after_graph_executable_and_launches() {
         assert!(has_ended());
     });
 }
+
+#[test]
+fn an_upload_takes_the_memory_of_a_launch() {
+    on_card(|sim, cuda| {
+        cuda.runtime_begin_capture(OWN, CaptureMode::Global)
+            .unwrap();
+        cuda.alloc_async(8 * MIB, OWN).unwrap();
+        let graph = cuda.runtime_end_capture(OWN).unwrap();
+        let executable = cuda.instantiate_auto_free(graph).unwrap();
+        assert_eq!(sim.used_bytes(0), 0);
+        for _ in 0..2 {
+            cuda.upload_graph(executable, OWN).unwrap();
+            assert_eq!(sim.used_bytes(0), 8 * MIB);
+            cuda.launch_graph(executable, OWN).unwrap();
+        }
+    });
+}

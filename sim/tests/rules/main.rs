@@ -7,6 +7,7 @@ mod copies;
 mod faults;
 mod graphs;
 mod libraries;
+mod memo;
 mod races;
 mod reports;
 mod streams;

@@ -214,3 +214,25 @@ fn a_host_function_runs_in_order_and_may_not_call_the_driver() {
         broke(sim, &[Rule::CallFromCallback]);
     });
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_launch_attribute_records_an_event() {
+    use tallow_sim::cuda::LaunchAttribute;
+    on_card(|sim, cuda| {
+        let module = cuda
+            .load_module(c".visible .entry nothing()\n{\n}")
+            .unwrap();
+        let kernel = cuda.function(module, c"nothing").unwrap();
+        let _held = sim.hold(OWN, &[]).unwrap();
+        for attribute in [
+            LaunchAttribute::PROGRAMMATIC_EVENT,
+            LaunchAttribute::COMPLETION_EVENT,
+        ] {
+            let event = cuda.create_event().unwrap();
+            // SAFETY: the kernel takes no parameters.
+            unsafe { cuda.launch_and_record(kernel, attribute, event, OWN) }.unwrap();
+            assert_eq!(cuda.query_event(event), Err(Code::NOT_READY));
+        }
+    });
+}
