@@ -22,12 +22,26 @@ pub fn install_preloaded() -> Result<(), Error> {
     runtime::install(from_environment, report::start, Reach::AsItIs).map(drop)
 }
 
+/// Finds out whether the settings of `TALLOW_CONF` could be kept, without the driver.
+#[doc(hidden)]
+pub fn check_settings() -> Result<(), Error> {
+    from_environment().map(drop)
+}
+
 pub(crate) fn installed() -> Result<&'static Runtime, Error> {
     runtime::install(from_environment, report::start, Reach::WithShim)
 }
 
 fn from_environment() -> Result<Config, Error> {
-    Ok(Config::default().with_environment()?)
+    checked(Config::default().with_environment()?)
+}
+
+/// Finds the mistakes before anything is installed.
+fn checked(config: Config) -> Result<Config, Error> {
+    if config.enabled {
+        report::check(&config)?;
+    }
+    Ok(config)
 }
 
 impl Config {
@@ -38,7 +52,7 @@ impl Config {
     /// As for [`install`], and if tallow is installed already with other settings.
     pub fn install(self) -> Result<(), Error> {
         let config = self.with_environment()?;
-        let runtime = runtime::install(|| Ok(config.clone()), report::start, Reach::WithShim)?;
+        let runtime = runtime::install(|| checked(config.clone()), report::start, Reach::WithShim)?;
         (runtime.config == config)
             .then_some(())
             .ok_or(Error::AlreadyInstalled)

@@ -39,9 +39,9 @@ pub use error::Error;
 #[doc(hidden)]
 pub use hook::{entries, entries::entry_points};
 pub use host::HostAllocator;
-#[doc(hidden)]
-pub use install::install_preloaded;
 pub use install::{check, install};
+#[doc(hidden)]
+pub use install::{check_settings, install_preloaded};
 pub use location::Location;
 pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, SleepError, Stats};
 pub use report::{

@@ -55,20 +55,24 @@ pub(crate) fn install(
     start_observers: fn(&Config) -> Result<Observers, Error>,
     reach: Reach,
 ) -> Result<&'static Runtime, Error> {
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime);
+    }
+    // The shim takes the loader's lock, so it is kept out of the cell, where other threads wait.
+    let config = config()?;
+    let driver = open_driver()?;
+    if !config.enabled {
+        log::info!("tallow is disabled: the driver allocates");
+    } else if reach == Reach::WithShim {
+        let outcome = shim::arm(entry_points())?;
+        log::info!("tallow is installed ({outcome:?})");
+    }
     RUNTIME.get_or_try_init(|| {
-        let config = config()?;
-        let driver = open_driver()?;
         let observers = if config.enabled {
             start_observers(&config)?
         } else {
             Vec::new()
         };
-        if !config.enabled {
-            log::info!("tallow is disabled: the driver allocates");
-        } else if reach == Reach::WithShim {
-            let outcome = shim::arm(entry_points())?;
-            log::info!("tallow is installed ({outcome:?})");
-        }
         if config.captures == Captures::Ask {
             capture::expect_unseen();
         }
@@ -120,11 +124,14 @@ pub(super) fn driver() -> Outcome<&'static Driver> {
 
 fn open_driver() -> Result<&'static Driver, shim::Error> {
     static DRIVER: OnceCell<Driver> = OnceCell::new();
-    DRIVER.get_or_try_init(|| {
-        shim::open_driver()?;
-        // SAFETY: the symbols are the driver's, and it is never unloaded.
-        Ok(unsafe { Driver::load(shim::driver_symbol) })
-    })
+    if let Some(driver) = DRIVER.get() {
+        return Ok(driver);
+    }
+    // Outside the cell, since it takes the loader's lock.
+    shim::open_driver()?;
+    // SAFETY: the symbols are the driver's, and it is never unloaded.
+    let driver = unsafe { Driver::load(shim::driver_symbol) };
+    Ok(DRIVER.get_or_init(|| driver))
 }
 
 /// To be called once the driver is known to have started. A child that is forked before that, as
@@ -148,6 +155,14 @@ impl Runtime {
             .gpus
             .get(device as usize)
             .ok_or(Status::INVALID_DEVICE)?;
+        if let Some(gpu) = slot.get() {
+            return Ok(gpu);
+        }
+        // Both take the loader's lock, so they are kept out of the cell.
+        let detector = simulator::race_detector();
+        if let Some(period) = self.config.release_idle_after {
+            sweeper::start(period);
+        }
         slot.get_or_try_init(|| {
             guard_against_fork();
             let backend = self.open_backend(device)?;
@@ -159,11 +174,12 @@ impl Runtime {
                 card.add_observer(Arc::clone(observer));
             }
             if !self.config.observe_only {
-                simulator::watch(&card);
                 self.open_overflow(&card);
-            }
-            if let Some(period) = self.config.release_idle_after {
-                sweeper::start(period);
+                if let Some(detector) = detector {
+                    for card in std::iter::once(&card).chain(card.overflow()) {
+                        card.add_observer(Arc::clone(&detector));
+                    }
+                }
             }
             Ok(Gpu {
                 card,
@@ -206,11 +222,7 @@ impl Runtime {
             ..self.config.policy
         };
         match HostPages::open(self.driver, ordinal as i32, bytes) {
-            Ok(pages) => {
-                let host = Card::new(ordinal, pages, policy);
-                simulator::watch(&host);
-                card.overflow_to(host);
-            }
+            Ok(pages) => card.overflow_to(Card::new(ordinal, pages, policy)),
             Err(status) => log::warn!("GPU {ordinal} cannot overflow to host memory: {status}"),
         }
     }

@@ -16,8 +16,8 @@ struct RaceDetector {
     refused: extern "C" fn(),
 }
 
-/// Does nothing on a real driver, which lacks these functions.
-pub(super) fn watch(card: &Card) {
+/// `None` on a real driver, which lacks these functions.
+pub(super) fn race_detector() -> Option<Arc<dyn Observer>> {
     let symbols = [
         c"tallow_sim_watches_blocks",
         c"tallow_sim_block_begin",
@@ -33,7 +33,7 @@ pub(super) fn watch(card: &Card) {
         Some(refused),
     ] = symbols.map(driver_symbol)
     else {
-        return;
+        return None;
     };
     // SAFETY: these are the simulated driver's signatures, and any argument is safe.
     let (is_watching, detector) = unsafe {
@@ -49,9 +49,7 @@ pub(super) fn watch(card: &Card) {
             detector,
         )
     };
-    if is_watching() != 0 {
-        card.add_observer(Arc::new(detector));
-    }
+    (is_watching() != 0).then(|| Arc::new(detector) as _)
 }
 
 impl Observer for RaceDetector {

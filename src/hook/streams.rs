@@ -16,7 +16,7 @@ use crate::backend::cuda::{
 use crate::backend::{Outcome, Status};
 use crate::pool::Timeline;
 use crate::safeguard::Safeguard;
-use crate::sync::RwLock;
+use crate::sync::{Inside, RwLock};
 
 #[derive(Clone)]
 pub(crate) struct KnownStream {
@@ -38,8 +38,8 @@ impl Drop for PrivateStreams {
     /// The last moment at which anybody can name them.
     fn drop(&mut self) {
         route::forget();
-        if runtime::is_forked() {
-            // Dropping a fence takes a lock.
+        // Dropping a fence takes a lock. `exit` also comes here, perhaps from a signal handler.
+        if runtime::is_forked() || Inside::enter_first().is_none() {
             return std::mem::forget(std::mem::take(&mut self.0));
         }
         let close = || {

@@ -1,48 +1,62 @@
 //! The thread that releases idle memory, if the settings ask for one.
 
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::runtime;
 use crate::shim;
-use crate::sync::Mutex;
+use crate::sync::Inside;
 
-/// Held during a sweep, so that none is under way while the driver shuts down.
-static IS_EXITING: Mutex<bool> = Mutex::new(false);
+/// How long the exit waits for a sweep. It may be stuck behind the exiting thread, if a signal has
+/// interrupted that in the driver.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+// No sweep may be under way while the driver shuts down. Each side sets its own flag before it
+// reads the other's, so at least one of them sees both.
+static IS_SWEEPING: AtomicBool = AtomicBool::new(false);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// To be called once the driver has started: exit handlers run in the reverse order of their
-/// registration, and ours must come before the driver's.
+/// registration, and ours must come before the driver's. Starting a thread takes the loader's
+/// lock, so the caller must hold none.
 pub(super) fn start(period: Duration) {
-    static START: Once = Once::new();
-    START.call_once(|| {
-        shim::on_exit(stop);
-        let sweeper = thread::Builder::new().name("tallow-sweeper".to_owned());
-        if let Err(error) = sweeper.spawn(move || sweep(period)) {
-            log::warn!("idle memory will not be released, for want of a thread: {error}");
-        }
-    });
+    static IS_STARTED: AtomicBool = AtomicBool::new(false);
+    if IS_STARTED.swap(true, SeqCst) {
+        return;
+    }
+    shim::on_exit(stop);
+    let sweeper = thread::Builder::new().name("tallow-sweeper".to_owned());
+    // The program's signals are for its own threads.
+    if let Err(error) = shim::without_signals(|| sweeper.spawn(move || sweep(period))) {
+        log::warn!("idle memory will not be released, for want of a thread: {error}");
+    }
 }
 
 fn sweep(period: Duration) {
-    loop {
+    while !IS_EXITING.load(SeqCst) {
         thread::sleep(period);
-        let is_exiting = IS_EXITING.lock();
-        let Some(runtime) = runtime::active().filter(|_| !*is_exiting) else {
-            return;
-        };
-        for gpu in runtime.opened_gpus() {
-            gpu.card.release_unneeded();
-            if let Some(pinned) = gpu.pinned.get() {
-                pinned.card.release_unneeded();
+        IS_SWEEPING.store(true, SeqCst);
+        if let Some(runtime) = runtime::active().filter(|_| !IS_EXITING.load(SeqCst)) {
+            for gpu in runtime.opened_gpus() {
+                gpu.card.release_unneeded();
+                if let Some(pinned) = gpu.pinned.get() {
+                    pinned.card.release_unneeded();
+                }
             }
         }
+        IS_SWEEPING.store(false, SeqCst);
     }
 }
 
 extern "C" fn stop() {
-    // In a forked child the thread is gone, and may have held the lock.
-    if runtime::active().is_some() {
-        let _ = std::panic::catch_unwind(|| *IS_EXITING.lock() = true);
+    IS_EXITING.store(true, SeqCst);
+    // In a forked child the sweeper is gone. And it may need a lock that this thread holds.
+    if runtime::active().is_none() || Inside::enter_first().is_none() {
+        return;
+    }
+    let start = Instant::now();
+    while IS_SWEEPING.load(SeqCst) && start.elapsed() < LONGEST_WAIT {
+        thread::sleep(Duration::from_millis(1));
     }
 }

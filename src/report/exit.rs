@@ -1,4 +1,7 @@
 //! What is written when the process ends. The driver may be gone by then, and is never called.
+//!
+//! A signal handler or a logger may call `exit` while its thread holds one of tallow's locks. That
+//! thread then waits for no lock at all, since whoever holds another may be waiting for its own.
 
 use std::io::Write;
 use std::panic::catch_unwind;
@@ -9,11 +12,12 @@ use super::{host, recording};
 use crate::config::Reports;
 use crate::hook::runtime;
 use crate::shim;
+use crate::sync::Inside;
 use crate::{Bytes, Location};
 
 pub(super) fn arrange(reports: &Reports) {
     extern "C" fn flush_recording() {
-        let _ = catch_unwind(recording::flush);
+        let _ = catch_unwind(finish_trace);
     }
     extern "C" fn list_live_blocks() {
         let _ = catch_unwind(print_live_blocks);
@@ -28,8 +32,25 @@ pub(super) fn arrange(reports: &Reports) {
     }
 }
 
-/// It was asked for, so it goes to standard error whether or not there is a logger.
+fn holds_a_lock() -> bool {
+    Inside::enter_first().is_none()
+}
+
+/// Not through the logger: there may be none, or it may be what has called `exit`.
+fn print(text: &str) {
+    let _ = writeln!(std::io::stderr(), "tallow: {text}");
+}
+
+fn finish_trace() {
+    if let Err(error) = recording::flush(!holds_a_lock()) {
+        print(&error.to_string());
+    }
+}
+
 fn print_live_blocks() {
+    if holds_a_lock() {
+        return print("what is live cannot be listed: the program exited inside an allocator call");
+    }
     let gpus = runtime::watching()
         .into_iter()
         .flat_map(|runtime| runtime.opened_gpus());
@@ -38,12 +59,12 @@ fn print_live_blocks() {
         let owners = owners::on(card);
         let bytes = Bytes(owners.iter().map(|owner| owner.bytes).sum());
         let text = match owners[..] {
-            [] => format!("tallow: nothing is live on {device} at exit"),
+            [] => format!("nothing is live on {device} at exit"),
             _ => format!(
-                "tallow: {bytes} is still live on {device} at exit:{}",
+                "{bytes} is still live on {device} at exit:{}",
                 Table(&owners)
             ),
         };
-        let _ = writeln!(std::io::stderr(), "{text}");
+        print(&text);
     }
 }

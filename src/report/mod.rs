@@ -32,6 +32,12 @@ pub use owners::{Owner, Site};
 pub use recording::write_trace;
 pub use snapshot::{Breakdown, Diff, Snapshot};
 
+/// Finds out whether [`start`] would succeed, and leaves no mark.
+pub(crate) fn check(config: &Config) -> Result<(), Error> {
+    config.reports.check()?;
+    recording::check(&config.reports)
+}
+
 /// Starts what `config` asks for, and returns the observers for every card in the order that they
 /// must be told: the recorder writes what the one before it has captured.
 pub(crate) fn start(config: &Config) -> Result<Vec<Arc<dyn Observer>>, Error> {

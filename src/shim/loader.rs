@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, IntoRawFd};
@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 
-use super::{Error, Object};
+use super::{Error, Object, defines};
 
 /// A loaded object. It is never closed, so its addresses stay valid.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,8 +33,7 @@ impl Library {
         let path = memory_file(&object.to_bytes()).map_err(|e| Error::Refused(e.to_string()))?;
         let library = dlopen(Some(&path), 0).map_err(Error::Refused)?;
         // Before 2.28, glibc moved absolute symbols along with their object.
-        let in_place = |&(name, address): &_| library.symbol(name) == Some(address);
-        if !object.symbols.iter().all(in_place) {
+        if !defines(library, object.symbols) {
             return Err(Error::Unsupported);
         }
         Ok(library)
@@ -129,11 +128,11 @@ fn memory_file(contents: &[u8]) -> io::Result<CString> {
     // SAFETY: the descriptor is new, and nobody else owns it.
     let mut file = unsafe { File::from_raw_fd(descriptor as c_int) };
     file.write_all(contents)?;
+    // A debugger opens this path too, and under `self` it would read from a pipe of its own.
+    let process = fs::read_link("/proc/self")?;
     // Left open: the loader knows objects by path, and would mistake the number's next file for it.
-    Ok(CString::new(format!(
-        "/proc/self/fd/{}",
-        file.into_raw_fd()
-    ))?)
+    let path = format!("/proc/{}/fd/{}", process.display(), file.into_raw_fd());
+    Ok(CString::new(path)?)
 }
 
 /// Has `handler` run in the child after each fork.
@@ -146,6 +145,20 @@ pub(crate) fn on_fork(handler: extern "C" fn()) {
 pub(crate) fn on_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and the C library runs it if its code is unloaded.
     unsafe { libc::atexit(handler) };
+}
+
+/// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = work();
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
 }
 
 #[cfg(test)]
@@ -166,10 +179,7 @@ mod tests {
     }
 
     fn arm(names: Names) -> Result<Outcome, Error> {
-        let mut driver = names.open()?;
-        // Other tests have the stand-in open as well.
-        driver.opened_without_alias = false;
-        names.arm(driver, ENTRIES)
+        names.arm(names.open(false)?, ENTRIES)
     }
 
     fn occupy(soname: &CStr, symbols: &[(&'static CStr, usize)]) {
@@ -189,15 +199,43 @@ mod tests {
 
         let opened = Library::open(names.alias).unwrap();
         let driver = Library::open(names.driver).unwrap();
-        for &(name, address) in ENTRIES {
-            assert_eq!(opened.symbol(name), Some(address));
-            assert_ne!(driver.symbol(name), Some(address));
-            assert_eq!(Library::program().symbol(name), None);
-        }
+        let (name, address) = ENTRIES[0];
+        assert_eq!(opened.symbol(name), Some(address));
+        assert_ne!(driver.symbol(name), Some(address));
+        assert_eq!(Library::program().symbol(name), None);
         let definer = opened.path_of_definer(names.landmark).unwrap();
         assert!(Library::loaded(&definer) == Some(driver));
         let host = Library::loaded(names.host).unwrap();
         assert_eq!(host.symbol(c"only_ours"), Some(0x2000));
+    }
+
+    #[test]
+    fn the_shim_offers_no_function_that_the_driver_lacks() {
+        let names = names(c"libolder.so", c"libolder-host.so");
+        arm(names).unwrap();
+        let opened = Library::open(names.alias).unwrap();
+        assert_eq!(opened.symbol(c"only_ours"), None);
+    }
+
+    #[test]
+    fn threads_that_arm_at_once_all_succeed() {
+        let names = names(c"libraced.so", c"libraced-host.so");
+        for thread in [(); 4].map(|()| std::thread::spawn(move || arm(names))) {
+            assert_eq!(thread.join().unwrap(), Ok(Outcome::Armed));
+        }
+    }
+
+    #[test]
+    fn another_process_reads_the_same_object_at_the_loaded_path() {
+        let object = Object {
+            soname: c"libdebugged.so",
+            needed: &[],
+            symbols: ENTRIES,
+        };
+        let path = memory_file(&object.to_bytes()).unwrap();
+        let mut debugger = std::process::Command::new("cat");
+        let read = debugger.arg(path.to_str().unwrap()).output().unwrap();
+        assert_eq!(read.stdout, object.to_bytes());
     }
 
     #[test]
@@ -211,8 +249,7 @@ mod tests {
     #[test]
     fn a_driver_opened_under_its_own_name_for_want_of_the_alias_is_too_late() {
         let names = names(c"libnofile.so", c"libnofile-host.so");
-        Library::open(names.driver).unwrap();
-        let driver = names.open().unwrap();
+        let driver = names.open(true).unwrap();
         assert_eq!(names.arm(driver, ENTRIES), Err(Error::TooLate));
         assert!(driver.library.has_sibling(c"libc.so.6"));
     }
@@ -225,7 +262,8 @@ mod tests {
             ..names(c"liblinked.so", c"liblinked-host.so")
         };
         occupy(names.alias, &[]);
-        assert_eq!(arm(names), Ok(Outcome::LinkedOnly));
+        let outcome = names.arm(names.open(false).unwrap(), &[(c"getppid", 0x1000)]);
+        assert_eq!(outcome, Ok(Outcome::LinkedOnly));
     }
 
     #[test]
@@ -233,7 +271,9 @@ mod tests {
         let names = names(c"libfront.so", c"libfront-host.so");
         occupy(names.alias, &[(PRELOAD_MARK, 0x3000)]);
         assert_eq!(arm(names), Ok(Outcome::Preloaded));
-        assert_eq!(arm(names), Err(Error::TooLate));
+        let other_copy = [(c"ns_get16", 0x4000)];
+        let driver = names.open(false).unwrap();
+        assert_eq!(names.arm(driver, &other_copy), Err(Error::TooLate));
     }
 
     #[test]

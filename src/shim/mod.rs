@@ -8,6 +8,10 @@
 //! A second such object, the *host*, lets the preload library find a tallow that the program has
 //! installed itself, so that the process has one allocator.
 //!
+//! Every function here may take the loader's lock, which a library's constructor holds while it
+//! calls CUDA. So none may be called under a lock, and none makes another thread wait: threads that
+//! start at once all do the work, and agree on the result.
+//!
 //! All that depends on the platform is in `loader`.
 
 mod elf;
@@ -23,12 +27,11 @@ mod elf;
 mod loader;
 
 use std::ffi::{CStr, CString};
-
-use once_cell::sync::OnceCell;
+use std::sync::OnceLock;
 
 pub use elf::Object;
 use loader::Library;
-pub(crate) use loader::{on_exit, on_fork};
+pub(crate) use loader::{on_exit, on_fork, without_signals};
 
 /// The driver's own name, under which linked programs and the CUDA runtime ask for it.
 pub const DRIVER: &CStr = c"libcuda.so.1";
@@ -76,12 +79,11 @@ pub enum Error {
     Refused(String),
 }
 
-/// Makes `entries` what a later `dlopen("libcuda.so")` finds. Only the first success does anything.
+/// Makes a later `dlopen("libcuda.so")` find those of `entries` that the driver has too. Only the
+/// first success does anything.
 pub fn arm(entries: &[EntryPoint]) -> Result<Outcome, Error> {
-    static OUTCOME: OnceCell<Outcome> = OnceCell::new();
-    OUTCOME
-        .get_or_try_init(|| CUDA.arm(driver()?, entries))
-        .copied()
+    static OUTCOME: OnceLock<Outcome> = OnceLock::new();
+    first_result(&OUTCOME, || CUDA.arm(driver()?, entries))
 }
 
 /// Opens the real driver for good. [`driver_symbol`] then never leads back to tallow.
@@ -102,7 +104,17 @@ pub fn driver_symbol(name: &CStr) -> Option<usize> {
 
 /// The entry point `name` of the first copy of tallow that was armed in this process.
 pub fn hosted(name: &CStr) -> Option<usize> {
-    Library::loaded(CUDA.host)?.symbol(name)
+    loaded_symbol(CUDA.host, name)
+}
+
+/// The symbol `name` of `library` or of one that it depends on, if the process has loaded it.
+pub fn loaded_symbol(library: &CStr, name: &CStr) -> Option<usize> {
+    Library::loaded(library)?.symbol(name)
+}
+
+/// Whether the process has loaded the driver under its own name, which `tallow run` takes.
+pub fn is_driver_loaded_directly() -> bool {
+    Library::loaded(DRIVER).is_some_and(|driver| driver.symbol(PRELOAD_MARK).is_none())
 }
 
 /// Offers `entries` to [`hosted`] without arming the shim, unless another copy of tallow was first.
@@ -111,8 +123,24 @@ pub fn host(entries: &[EntryPoint]) -> Result<(), Error> {
 }
 
 fn driver() -> Result<Driver, Error> {
-    static OPENED: OnceCell<Driver> = OnceCell::new();
-    OPENED.get_or_try_init(|| CUDA.open()).copied()
+    static WAS_OPEN: OnceLock<bool> = OnceLock::new();
+    static OPENED: OnceLock<Driver> = OnceLock::new();
+    first_result(&OPENED, || {
+        // Settled before any thread opens it, or a second one would take the first for the program.
+        let was_open = first_result(&WAS_OPEN, || Ok(Library::loaded(CUDA.driver).is_some()))?;
+        CUDA.open(was_open)
+    })
+}
+
+/// The value in `cell`. While it is empty each thread runs `make`, and the first to finish fills it.
+fn first_result<T: Copy>(
+    cell: &OnceLock<T>,
+    make: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    match cell.get() {
+        Some(&value) => Ok(value),
+        None => make().map(|value| *cell.get_or_init(|| value)),
+    }
 }
 
 /// The names involved. Tests give others, since a name can be taken only once in a process.
@@ -141,8 +169,7 @@ struct Driver {
 }
 
 impl Names {
-    fn open(self) -> Result<Driver, Error> {
-        let was_open = Library::loaded(self.driver).is_some();
+    fn open(self, was_open: bool) -> Result<Driver, Error> {
         let mut library = Library::open(self.driver)?;
         if library.symbol(PRELOAD_MARK).is_some() {
             // Under `tallow run` the name belongs to a front that leads to the preload library.
@@ -164,7 +191,12 @@ impl Names {
     fn arm(self, driver: Driver, entries: &[EntryPoint]) -> Result<Outcome, Error> {
         let outcome = self.take_alias(driver, entries)?;
         self.host(entries)?;
-        Ok(outcome)
+        // The preload library follows the first host, and it becomes one when first used.
+        let is_host = Library::loaded(self.host).is_some_and(|host| defines(host, entries));
+        match outcome {
+            Outcome::Preloaded if !is_host => Err(Error::TooLate),
+            _ => Ok(outcome),
+        }
     }
 
     fn take_alias(self, driver: Driver, entries: &[EntryPoint]) -> Result<Outcome, Error> {
@@ -180,21 +212,18 @@ impl Names {
             _ => {}
         }
 
-        let shim = Library::load(&Object {
+        // Programs find out what the driver can do by looking its functions up.
+        let mut offered = entries.to_vec();
+        offered.retain(|(name, _)| driver.library.symbol(name).is_some());
+        Library::load(&Object {
             soname: self.alias,
             needed: &[self.driver],
-            symbols: entries,
+            symbols: &offered,
         })?;
         // Not asked earlier: the question alone would give the alias to a driver that is loaded.
         match Library::loaded(self.alias) {
-            Some(owner) if owner == shim => Ok(Outcome::Armed),
-            Some(owner) if owner.symbol(PRELOAD_MARK).is_some() => {
-                // The preload library follows the first host, and it becomes one when first used.
-                match Library::loaded(self.host) {
-                    None => Ok(Outcome::Preloaded),
-                    Some(_) => Err(Error::TooLate),
-                }
-            }
+            Some(owner) if defines(owner, &offered) => Ok(Outcome::Armed),
+            Some(owner) if owner.symbol(PRELOAD_MARK).is_some() => Ok(Outcome::Preloaded),
             _ if linked => Ok(Outcome::LinkedOnly),
             _ => Err(Error::TooLate),
         }
@@ -211,4 +240,9 @@ impl Names {
         }
         Ok(())
     }
+}
+
+/// Whether looking up each of `entries` in `library` gives its address.
+fn defines(library: Library, entries: &[EntryPoint]) -> bool {
+    (entries.iter()).all(|&(name, address)| library.symbol(name) == Some(address))
 }

@@ -46,3 +46,8 @@ pub(crate) fn on_fork(_handler: extern "C" fn()) {}
 
 /// Has `handler` run when the process exits normally.
 pub(crate) fn on_exit(_handler: extern "C" fn()) {}
+
+/// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}

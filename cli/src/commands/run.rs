@@ -39,8 +39,8 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
         output.result(&json!({ "library": library }), library.display())?;
         return Ok(Status::Done);
     };
-    // The library could only complain of bad settings, and the program would go on without it.
-    let _ = tallow::Config::default().with_environment()?;
+    // The library would find out only when the program first uses CUDA.
+    tallow::check_settings()?;
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preload::list()?);
     Err(command.exec()).with_context(|| format!("cannot run `{}`", program.display()))

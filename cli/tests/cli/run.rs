@@ -1,33 +1,54 @@
-//! `tallow run`, on a C program that knows nothing of tallow.
+//! `tallow run`, on C programs that know nothing of tallow.
 
-use std::path::PathBuf;
+mod process;
+mod torch;
+
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use tallow_sim::{Report, Settings, Simulation};
+use tallow_sim::{GIB, Report, Settings, Simulation};
 
 use crate::support::{Run, tallow};
 
 /// How often the program allocates.
 const ROUNDS: u64 = 100;
+const UNWRITABLE_TRACE: &str = "trace:nodir/x.csv,limit:20MiB";
 
-static LINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("linked", &["-DLINKED", "-lcuda"]));
-static UNLINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("unlinked", &[]));
+static LINKED: LazyLock<PathBuf> =
+    LazyLock::new(|| compile("stranger.c", "linked", &["-DLINKED", "-lcuda"]));
+static UNLINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("stranger.c", "unlinked", &[]));
 
-fn compile(name: &str, options: &[&str]) -> PathBuf {
+fn compile(source: &str, name: &str, options: &[&str]) -> PathBuf {
     // Test runners that start a process for each test compile it side by side.
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (staged, program) = (folder.path().join(name), folder.path().with_file_name(name));
-    let mut cc = Command::new("cc");
-    cc.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/stranger.c"));
+    let mut cc = Command::new(if source.ends_with(".cpp") {
+        "c++"
+    } else {
+        "cc"
+    });
+    cc.arg(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/run")).join(source));
     cc.arg("-L").arg(tallow_sim::libraries().unwrap());
     Run::of(cc.args(options).args(["-ldl", "-o"]).arg(&staged)).expect_status(0);
     std::fs::rename(staged, &program).unwrap();
     program
 }
 
+fn under_tallow(program: &Path) -> Command {
+    let mut run = tallow(["run", "--"]);
+    run.arg(program);
+    run
+}
+
+/// The path of the preload library.
+fn library() -> String {
+    let found = Run::of(&mut tallow(["run", "--library", "--json"])).expect_status(0);
+    found.json()["library"].as_str().unwrap().into()
+}
+
 fn simulate(command: &mut Command) -> (Run, Report) {
-    let simulation = Simulation::new(&Settings::new()).unwrap();
+    let simulation = Simulation::new(&Settings::new().cards([GIB; 2])).unwrap();
     let run = Run::of(simulation.apply(command));
     let report = simulation.report().unwrap();
     assert!(report.violations.is_empty(), "{:#?}", report.violations);
@@ -82,19 +103,6 @@ fn settings_reach_the_library() {
 }
 
 #[test]
-fn the_library_is_a_pluggable_allocator_for_pytorch() {
-    let found = Run::of(&mut tallow(["run", "--library", "--json"])).expect_status(0);
-    let mut torch = Command::new(&*UNLINKED);
-    torch.args(["torch", found.json()["library"].as_str().unwrap()]);
-
-    let (run, report) = simulate(&mut torch);
-    let complaints = run.expect_status(0).stderr;
-    assert!(complaints.contains("on GPU 99"), "{complaints}");
-    assert!(report.calls_of("cuMemAllocAsync") < 3, "{report:?}");
-    assert!(report.calls_of("cuMemCreate") > 0, "{report:?}");
-}
-
-#[test]
 fn the_status_and_the_output_are_the_program_s() {
     let mut run = tallow(["run", "sh", "-c", "echo $0; exit 7", "--json"]);
     assert_eq!(simulate(&mut run).0.expect_status(7).stdout, "--json\n");
@@ -106,6 +114,9 @@ fn what_cannot_work_is_refused_before_the_program_starts() {
     let cases = [
         ("absent-program", None, "absent-program"),
         ("true", Some(("TALLOW_CONF", "slak:1")), "slak"),
+        ("true", Some(("TALLOW_CONF", UNWRITABLE_TRACE)), "nodir"),
+        ("true", Some(("TALLOW_CONF", "trace:/")), "trace"),
+        ("true", Some(("TALLOW_CONF", "trace_ring:9")), "trace_ring"),
         (
             "true",
             Some(("XDG_CACHE_HOME", cache.path().to_str().unwrap())),
@@ -117,4 +128,29 @@ fn what_cannot_work_is_refused_before_the_program_starts() {
         let message = run.expect_status(2).stderr;
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_program_never_runs_on_without_its_settings() {
+    let mut by_hand = Command::new(&*LINKED);
+    by_hand.arg("linked").env("LD_PRELOAD", library());
+    let (run, report) = simulate(by_hand.env("TALLOW_CONF", UNWRITABLE_TRACE));
+    assert!(run.expect_status(2).stderr.contains("nodir"));
+    assert_eq!(report.calls_of("cuInit"), 0);
+
+    let mut set_later = tallow(["run", "env", &format!("TALLOW_CONF={UNWRITABLE_TRACE}")]);
+    let (run, report) = simulate(set_later.arg(&*LINKED).arg("linked"));
+    assert!(run.expect_status(2).stderr.contains("nodir"));
+    assert_eq!(report.calls_of("cuMemAllocAsync"), 0);
+}
+
+#[test]
+fn checking_the_trace_leaves_no_file_and_spares_tools_in_other_folders() {
+    let folder = tempfile::tempdir().unwrap();
+    let traces = folder.path().join("traces");
+    std::fs::create_dir(&traces).unwrap();
+    let mut run = tallow(["run", "sh", "-c", "cd traces && ls -A"]);
+    run.env("TALLOW_CONF", "trace:traces/x.csv")
+        .current_dir(&folder);
+    assert_eq!(simulate(&mut run).0.expect_status(0).stdout, "");
 }

@@ -1,40 +1,62 @@
 //! Finds the process's one allocator.
+//!
+//! Starting it takes the dynamic loader's lock, which a library's constructor holds while it calls
+//! CUDA. So no thread here waits for another: all that arrive early do the work, and agree.
 
-use std::error::Error;
+use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::sync::Once;
+use std::sync::OnceLock;
 
-use tallow::shim;
+use tallow::{Error, shim};
+
+use crate::{logger, settings};
+
+type EntryPoints = BTreeMap<&'static CStr, usize>;
 
 /// The function that serves calls of `name`: the allocator's entry point, or else the driver's.
 pub fn function(name: &CStr) -> Option<usize> {
-    static START: Once = Once::new();
-    START.call_once(|| {
-        // The logger is this library's own, whatever the program has.
-        let filter = env_logger::Env::default().default_filter_or("warn");
-        let _ = env_logger::try_init_from_env(filter);
-        if let Err(error) = install_unless_hosted() {
-            log::error!("the driver allocates, because tallow could not start: {error}");
-        }
-    });
-    shim::hosted(name).or_else(|| shim::driver_symbol(name))
+    let entry_points = start().unwrap_or_else(|error| settings::refuse(&error));
+    (entry_points.get(name).copied()).or_else(|| shim::driver_symbol(name))
 }
 
-fn install_unless_hosted() -> Result<(), Box<dyn Error>> {
+/// Fails if a setting cannot be kept.
+pub fn start() -> Result<&'static EntryPoints, Error> {
+    static FOUND: OnceLock<EntryPoints> = OnceLock::new();
+    if let Some(found) = FOUND.get() {
+        return Ok(found);
+    }
+    logger::start();
+    let found = match find_or_install() {
+        Err(error @ (Error::NoDriver(_) | Error::Unsupported)) => {
+            log::error!("tallow could not start: {error}");
+            EntryPoints::new()
+        }
+        found => found?,
+    };
+    Ok(FOUND.get_or_init(|| found))
+}
+
+fn find_or_install() -> Result<EntryPoints, Error> {
+    let own = tallow::entry_points();
     if shim::hosted(c"cuMemAllocAsync").is_none() {
         tallow::install_preloaded()?;
-        shim::host(tallow::entry_points())?;
+        if let Err(error) = shim::host(own) {
+            // No other copy of tallow can start on such a system, so none needs to find this one.
+            log::info!("{error}");
+            return Ok(own.iter().copied().collect());
+        }
     }
-    Ok(())
+    let hosted = |&(name, _): &_| Some((name, shim::hosted(name)?));
+    Ok(own.iter().filter_map(hosted).collect())
 }
 
-/// Calls what [`function`] finds for a driver function, which is looked up once. It is unsafe: the
-/// caller answers for the signature and the arguments.
+/// Calls what [`function`] finds for a driver function, and remembers it. It is unsafe: the caller
+/// answers for the signature and the arguments.
 macro_rules! call {
     ($name:ident($($argument:ident: $type:ty),*)) => {{
         type Function = unsafe extern "C" fn($($type),*) -> u32;
         static ADDRESS: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
-        match *ADDRESS.get_or_init(|| $crate::allocator::function(tallow::__c_name!($name))) {
+        match $crate::allocator::remembered(&ADDRESS, tallow::__c_name!($name)) {
             Some(address) => std::mem::transmute::<usize, Function>(address)($($argument),*),
             None => $crate::allocator::NOT_FOUND,
         }
@@ -42,6 +64,14 @@ macro_rules! call {
 }
 
 pub(crate) use call;
+
+#[inline]
+pub fn remembered(cell: &OnceLock<Option<usize>>, name: &CStr) -> Option<usize> {
+    cell.get().copied().unwrap_or_else(|| {
+        let found = std::panic::catch_unwind(|| function(name)).ok()?;
+        *cell.get_or_init(|| found)
+    })
+}
 
 pub const SUCCESS: u32 = 0;
 /// `CUDA_ERROR_NOT_FOUND`.

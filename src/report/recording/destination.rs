@@ -33,12 +33,19 @@ impl Destination {
     /// Finds out whether the file could be written, and leaves no mark.
     pub(super) fn check(&self) -> io::Result<()> {
         let path = self.path();
-        let existed = path.symlink_metadata().is_ok();
-        open(&path)?;
-        if existed {
-            Ok(())
-        } else {
-            std::fs::remove_file(path)
+        match path.metadata() {
+            // Opening a pipe would wait for its reader, and closing it would send that away.
+            Ok(file) if !file.is_file() && !file.is_dir() => Ok(()),
+            Ok(_) => open(&path).map(drop),
+            Err(_) => {
+                // Under another name, or it might remove the file that a sibling has just begun.
+                let mut probe = path.into_os_string();
+                probe.push(".tallow-probe");
+                open(probe.as_ref())?;
+                // A sibling may have removed it already.
+                let _ = std::fs::remove_file(probe);
+                Ok(())
+            }
         }
     }
 

@@ -9,6 +9,8 @@ mod ring;
 
 use std::collections::HashMap;
 use std::io;
+use std::process;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -38,7 +40,7 @@ static RECORDER: OnceLock<Arc<Recorder>> = OnceLock::new();
 ///
 /// If the file cannot be written.
 pub fn write_trace() -> Result<(), Error> {
-    let Some(recorder) = RECORDER.get() else {
+    let Some(recorder) = own_recorder() else {
         return Ok(());
     };
     let mut state = recorder.state.lock();
@@ -66,7 +68,6 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
     };
     let state = State {
         sink: sink.map_err(|error| destination.error(&error))?,
-        process: std::process::id(),
         is_started: false,
         ids: HashMap::new(),
         next_id: 0,
@@ -77,38 +78,57 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
     let recorder = Recorder {
         destination,
         start: Instant::now(),
+        process: process::id().into(),
         state: Mutex::new(state),
     };
     Ok(Some(RECORDER.get_or_init(|| Arc::new(recorder)).clone()))
 }
 
-/// Flushes a streamed trace at exit.
-pub(super) fn flush() {
-    let is_own = crate::hook::runtime::watching().is_some() || super::host::watched().is_some();
-    let Some(recorder) = RECORDER.get().filter(|_| is_own) else {
-        return;
+/// Finds out whether the trace could be written, and leaves no mark.
+pub(super) fn check(reports: &Reports) -> Result<(), Error> {
+    let Some(destination) = reports.trace.as_deref().map(Destination::new) else {
+        return Ok(());
     };
-    let mut state = recorder.state.lock();
+    (destination.check()).map_err(|error| destination.error(&error))
+}
+
+/// Flushes a streamed trace at exit.
+pub(super) fn flush(may_wait: bool) -> Result<(), Error> {
+    let Some(recorder) = own_recorder() else {
+        return Ok(());
+    };
+    let mut state = match recorder.state.try_lock() {
+        Some(state) => state,
+        None if may_wait => recorder.state.lock(),
+        None => {
+            let reason = "the program exited inside an allocator call, so the last events are lost";
+            return Err(recorder.destination.error(&io::Error::other(reason)));
+        }
+    };
     let outcome = match state.sink {
         Sink::Ring(_) => Ok(()),
         Sink::Stream(_) | Sink::Broken(_) => state.write(&recorder.destination),
     };
-    drop(state);
-    if let Err(error) = outcome {
-        log::error!("{}", recorder.destination.error(&error));
-    }
+    outcome.map_err(|error| recorder.destination.error(&error))
+}
+
+/// `None` in a forked child that has recorded nothing itself. What is buffered there is its
+/// parent's, and the lock may belong to a thread that is gone.
+fn own_recorder() -> Option<&'static Recorder> {
+    let recorder = RECORDER.get()?;
+    (recorder.process.load(Relaxed) == process::id()).then_some(recorder)
 }
 
 struct Recorder {
     destination: Destination,
     start: Instant,
+    /// The process whose events are recorded.
+    process: AtomicU32,
     state: Mutex<State>,
 }
 
 struct State {
     sink: Sink,
-    /// The process that made the sink.
-    process: u32,
     is_started: bool,
     /// Each live block's id, by its address.
     ids: HashMap<u64, u64>,
@@ -138,12 +158,12 @@ impl Observer for Recorder {
             time_us: self.start.elapsed().as_micros() as u64,
             entry,
         };
-        if let Err(error) = state.add(row, &self.destination) {
+        if let Err(error) = state.add(row, self) {
             if let Sink::Stream(_) = state.sink {
                 state.sink = Sink::Broken(error.kind());
             }
             drop(state);
-            // On the host, the logger may be what is allocating. It hears of this at exit.
+            // On the host, the logger may be what is allocating. The exit reports it instead.
             if !card.is_host() {
                 log::error!("{}", self.destination.error(&error));
             }
@@ -204,10 +224,11 @@ impl State {
         Owner { label, pool, stack }
     }
 
-    fn add(&mut self, row: Row, destination: &Destination) -> io::Result<()> {
+    fn add(&mut self, row: Row, recorder: &Recorder) -> io::Result<()> {
+        let destination = &recorder.destination;
         // A worker that was forked before its first allocation needs a file of its own.
         if !std::mem::replace(&mut self.is_started, true)
-            && self.process != std::process::id()
+            && recorder.process.swap(process::id(), Relaxed) != process::id()
             && let Sink::Stream(writer) = &mut self.sink
         {
             *writer = Writer::new(destination.create()?)?;
