@@ -1,8 +1,5 @@
 //! Asks the operating system how much host memory and disk space this process can have.
 
-// `statvfs` has no counterpart in the standard library.
-#![allow(unsafe_code)]
-
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -144,17 +141,8 @@ fn nearest_existing_folder(folder: &Path) -> io::Result<PathBuf> {
 
 #[cfg(target_os = "linux")]
 fn free_space(folder: &Path) -> io::Result<u64> {
-    use std::os::unix::ffi::OsStrExt;
-
-    let path = std::ffi::CString::new(folder.as_os_str().as_bytes())?;
-    let mut status = std::mem::MaybeUninit::uninit();
-    // SAFETY: the path is a C string, and `status` has room for the answer.
-    if unsafe { libc::statvfs64(path.as_ptr(), status.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the call succeeded, so it filled `status`.
-    let status = unsafe { status.assume_init() };
-    Ok(status.f_bavail.saturating_mul(status.f_frsize as _))
+    let status = rustix::fs::statvfs(folder)?;
+    Ok(status.f_bavail.saturating_mul(status.f_frsize))
 }
 
 #[cfg(not(target_os = "linux"))]

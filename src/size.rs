@@ -35,26 +35,32 @@ pub fn parse_size(text: &str) -> Result<u64, SizeError> {
 
 fn parse_bytes(text: &str, expected: &'static str) -> Result<u64, SizeError> {
     let refuse = |expected| SizeError::new(text, expected);
-    // `parse_size` skips spaces anywhere and rounds fractions, so it would take "1 5GB" as 15 GB
-    // and "1.5" as 2 bytes. Both are more likely slips than wishes.
-    let (number, unit) = match text.split_whitespace().collect::<Vec<_>>()[..] {
-        [joined] => joined.split_at(joined.trim_end_matches(char::is_alphabetic).len()),
-        [number, unit] if unit.chars().all(char::is_alphabetic) => (number, unit),
-        _ => return Err(refuse(expected)),
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = unit_bytes(&text.trim()[number.len()..]).ok_or_else(|| refuse(expected))?;
+    let number = number.trim_end().replace('_', "");
+    // A float would lose the last digits of a large whole number.
+    let bytes = match number.parse::<u64>() {
+        Ok(whole) => u128::from(whole) * u128::from(unit),
+        Err(_) => match number.parse::<f64>() {
+            Ok(real) if real.fract() > 0.0 && unit == 1 => return Err(refuse(EXPECTED_WHOLE)),
+            Ok(real @ 0.0..) => (real * unit as f64).round() as u128,
+            _ => return Err(refuse(expected)),
+        },
     };
-    let has_prefix = !unit.is_empty() && !unit.eq_ignore_ascii_case("b");
-    let ends_in_digit = number.ends_with(|c: char| c.is_ascii_digit());
-    if !ends_in_digit || unit.starts_with(['i', 'I']) {
-        return Err(refuse(expected));
-    }
-    let bytes = parse_size::parse_size(format!("{number}{unit}")).map_err(|error| match error {
-        parse_size::Error::PosOverflow => refuse(EXPECTED_SMALLER),
-        _ => refuse(expected),
-    })?;
-    if !has_prefix && number.parse::<f64>().is_ok_and(|n| n.fract() != 0.0) {
-        return Err(refuse(EXPECTED_WHOLE));
-    }
-    Ok(bytes)
+    u64::try_from(bytes).map_err(|_| refuse(EXPECTED_SMALLER))
+}
+
+/// The bytes in one `unit`, whose final `B` may be left out.
+fn unit_bytes(unit: &str) -> Option<u64> {
+    let unit = unit.to_ascii_lowercase();
+    let (prefix, base) = match unit.strip_suffix('b').unwrap_or(&unit).as_bytes() {
+        [] => return Some(1),
+        [prefix] => (*prefix, 1000_u64),
+        [prefix, b'i'] => (*prefix, 1024),
+        _ => return None,
+    };
+    let power = b"kmgtpe".iter().position(|&known| known == prefix)?;
+    Some(base.pow(power as u32 + 1))
 }
 
 /// A number of bytes, or a share of a total that is known only later.
@@ -242,6 +248,7 @@ mod tests {
             ("1.5 kB", 1500),
             ("2mib", 2 << 20),
             ("1e6", 1_000_000),
+            ("0.1Gi", 107_374_182),
             ("1_000", 1000),
             (" 8\u{a0}GiB\r\n", 8 << 30),
             ("18446744073709551615", u64::MAX),

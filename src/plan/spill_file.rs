@@ -8,7 +8,6 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::planner::STAGING_BYTES;
-use super::sleep::total;
 use crate::SleepError;
 use crate::backend::cuda::{Link, Piece, Pinned};
 use crate::pool::Store;
@@ -40,7 +39,12 @@ impl SpillFile {
         budget: u64,
     ) -> Result<Self, SleepError> {
         let failure = |source| file_error(folder, source);
-        if total(blocks) > budget {
+        if blocks
+            .iter()
+            .map(|block| block.end - block.start)
+            .sum::<u64>()
+            > budget
+        {
             let why = "the disk budget is used up";
             return Err(failure(io::Error::new(io::ErrorKind::QuotaExceeded, why)));
         }
@@ -132,28 +136,12 @@ fn file_error(folder: &Path, source: io::Error) -> SleepError {
 }
 
 /// A file that only its owner can read, and that the system removes with its last descriptor.
-#[cfg(target_os = "linux")]
 fn create_nameless(folder: &Path) -> io::Result<File> {
-    use std::hash::{BuildHasher, RandomState};
-    use std::os::unix::fs::OpenOptionsExt;
-
+    // An empty path means the working directory.
     let folder = Path::new(".").join(folder);
     fs::create_dir_all(&folder)?;
-    let mut options = File::options();
-    options.read(true).write(true).mode(0o600);
-    let never_linked = libc::O_TMPFILE | libc::O_EXCL;
-    match options.clone().custom_flags(never_linked).open(&folder) {
-        // Such a file system needs a name, but it is gone before any contents come.
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EISDIR)) => {
-            let path = folder.join(format!(".tallow-{:x}", RandomState::new().hash_one(())));
-            let file = options.create_new(true).open(&path)?;
-            fs::remove_file(path).map(|()| file)
-        }
-        outcome => outcome,
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn create_nameless(folder: &Path) -> io::Result<File> {
-    fs::metadata(folder).and(Err(io::ErrorKind::Unsupported.into()))
+    let file = tempfile::tempfile_in(folder)?;
+    #[cfg(unix)]
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+    Ok(file)
 }

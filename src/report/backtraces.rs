@@ -1,13 +1,13 @@
 //! The call stack behind each live block, if backtraces are switched on.
 //!
-//! An allocation only walks the stack. Each distinct stack is captured once more for its names,
-//! which are looked up when a report first needs them.
+//! An allocation only walks the stack. Names are looked up when a report first needs them.
 
-use std::backtrace::Backtrace;
+#![allow(unsafe_code)]
+
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::{env, ptr};
 
-use super::system;
 use crate::pool::{Account, Card, Event, Observer};
 use crate::sync::Mutex;
 
@@ -29,6 +29,8 @@ const PLUMBING_FOLDERS: [&str; 4] = ["/rustc/", "/cudarc-", "/candle-core", "/cu
 const HOOK: &str = "tallow::hook::";
 /// The frame below `main` or a thread's function.
 const RUNTIME_START: &str = "__rust_begin_short_backtrace";
+/// The innermost frames that are kept of a stack.
+const MAX_FRAMES: usize = 256;
 
 static STACKS: LazyLock<Mutex<Stacks>> = LazyLock::new(Mutex::default);
 
@@ -41,7 +43,7 @@ struct Stacks {
 
 pub(super) struct Stack {
     pub(super) id: usize,
-    capture: Backtrace,
+    return_addresses: Vec<usize>,
     frames: OnceLock<Vec<String>>,
 }
 
@@ -53,8 +55,8 @@ impl Stack {
 
     /// Innermost first, each as `FUNCTION at FILE:LINE`, or as the function alone.
     pub(super) fn frames(&self) -> &[String] {
-        self.frames
-            .get_or_init(|| trim(parse(&self.capture.to_string())))
+        let addresses = self.return_addresses.iter().copied();
+        (self.frames).get_or_init(|| trim(addresses.flat_map(frames_at).collect()))
     }
 }
 
@@ -64,13 +66,14 @@ impl Observer for Tracer {
     fn observe(&self, _: &Card, _: &Account, event: &Event) {
         match event {
             Event::Allocated { block, .. } => {
-                let key = system::return_addresses();
+                let key = return_addresses();
                 let stacks = &mut *STACKS.lock();
                 let id = stacks.by_return_addresses.len();
-                let stack = stacks.by_return_addresses.entry(key).or_insert_with(|| {
+                let stack = stacks.by_return_addresses.entry(key);
+                let stack = stack.or_insert_with_key(|key| {
                     Arc::new(Stack {
                         id,
-                        capture: Backtrace::force_capture(),
+                        return_addresses: key.clone(),
                         frames: OnceLock::new(),
                     })
                 });
@@ -82,17 +85,35 @@ impl Observer for Tracer {
     }
 }
 
-/// The standard library gives its frames only as text: `N: FUNCTION`, then `at FILE:LINE:COLUMN`.
-fn parse(text: &str) -> Vec<String> {
-    let mut frames: Vec<String> = Vec::new();
-    for line in text.lines().map(str::trim) {
-        if let (Some(place), Some(frame)) = (line.strip_prefix("at "), frames.last_mut()) {
-            let without_column = place.rsplit_once(':').map_or(place, |(place, _)| place);
-            *frame = format!("{frame} at {without_column}");
-        } else if let Some((_, function)) = line.split_once(": ") {
-            frames.push(function.to_owned());
-        }
+fn return_addresses() -> Vec<usize> {
+    let mut addresses = Vec::with_capacity(MAX_FRAMES);
+    // SAFETY: Linux's unwinder may run on several threads at once. The safe form would take a lock
+    // that a thread which looks names up holds while it allocates, and so might wait for this one.
+    unsafe {
+        backtrace::trace_unsynchronized(|frame| {
+            addresses.push(frame.ip().addr());
+            addresses.len() < MAX_FRAMES
+        });
     }
+    addresses
+}
+
+/// The function that `return_address` is in, after those that were inlined there.
+fn frames_at(return_address: usize) -> Vec<String> {
+    let working_directory = env::current_dir().unwrap_or_default();
+    let mut frames = Vec::new();
+    backtrace::resolve(ptr::without_provenance_mut(return_address), |symbol| {
+        let Some(function) = symbol.name() else {
+            return;
+        };
+        frames.push(match symbol.filename().zip(symbol.lineno()) {
+            Some((file, line)) => {
+                let file = file.strip_prefix(&working_directory).unwrap_or(file);
+                format!("{function:#} at {}:{line}", file.display())
+            }
+            None => format!("{function:#}"),
+        });
+    });
     frames
 }
 
@@ -133,26 +154,30 @@ mod tests {
 
     #[test]
     fn plumbing_is_trimmed_but_for_the_call_that_the_program_made() {
-        let text = "   0: <tallow::Tracer as tallow::Observer>::observe
-             at /t/src/report.rs:5:9
-   1: __rust_try
-   2: tallow::hook::entries::cuMemAllocAsync
-   3: malloc_async
-             at /home/me/.cargo/registry/cudarc-0.19.10/src/result.rs:7:1
-   4: <f32 as candle_core::Map1>::map
-   5: candle_core::Tensor::matmul
-   6: <app::Layer as candle_core::Module>::forward
-             at ./src/layer.rs:40:17
-   7: tallow::with_label
-   8: app::main
-   9: std::sys::backtrace::__rust_begin_short_backtrace
-  10: main
-";
+        let frames = [
+            "<tallow::Tracer as tallow::Observer>::observe at /t/src/report.rs:5",
+            "__rust_try",
+            "tallow::hook::entries::cuMemAllocAsync",
+            "malloc_async at /home/me/.cargo/registry/cudarc-0.19.10/src/result.rs:7",
+            "<f32 as candle_core::Map1>::map",
+            "candle_core::Tensor::matmul",
+            "<app::Layer as candle_core::Module>::forward at src/layer.rs:40",
+            "tallow::with_label",
+            "app::main",
+            "std::sys::backtrace::__rust_begin_short_backtrace",
+            "main",
+        ];
         let expected = [
             "candle_core::Tensor::matmul",
-            "<app::Layer as candle_core::Module>::forward at ./src/layer.rs:40",
+            "<app::Layer as candle_core::Module>::forward at src/layer.rs:40",
             "app::main",
         ];
-        assert_eq!(trim(parse(text)), expected);
+        assert_eq!(trim(frames.map(String::from).into()), expected);
+    }
+
+    #[test]
+    fn the_entry_points_are_where_trimming_looks_for_them() {
+        let entry = std::any::type_name_of_val(&crate::hook::entries::cuMemAllocAsync);
+        assert!(entry.starts_with(HOOK), "{entry}");
     }
 }

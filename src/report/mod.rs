@@ -16,7 +16,6 @@ pub(crate) mod pytorch;
 mod recording;
 pub(crate) mod refusals;
 mod snapshot;
-mod system;
 
 use std::sync::Arc;
 
