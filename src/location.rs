@@ -4,6 +4,11 @@ use std::fmt;
 
 /// Where a device's memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize),
+    serde(rename_all = "snake_case")
+)]
 #[non_exhaustive]
 pub enum Location {
     /// In the host's memory.

@@ -18,7 +18,7 @@ use crate::{Adapter, Device, Error, Location, Size, Stats};
 /// back to the driver as they fall idle. Clones are handles to the same pool.
 ///
 /// On the CPU, or with tallow disabled, a pool changes nothing and its figures are zero, so that a
-/// program runs there as it is.
+/// program runs there as it is. Only [`Self::set_limit`] fails, as the limit would not hold.
 ///
 /// ```no_run
 /// # fn load_model() {}
@@ -104,13 +104,12 @@ impl Pool {
     ///
     /// # Errors
     ///
-    /// If the driver fails. The limit holds all the same.
+    /// If tallow does not manage its memory. Also if the driver fails, but then the limit holds.
     pub fn set_limit(&self, limit: Option<Size>) -> Result<(), Error> {
-        if let Some(card) = self.flushed() {
-            let bytes = in_bytes(limit, card);
-            self.account().set_limit(bytes);
-            card.trim(Some(self.account()), bytes, Patience::Full)?;
-        }
+        let card = self.flushed().ok_or(Error::NotManaged(self.location()))?;
+        let bytes = in_bytes(limit, card);
+        self.account().set_limit(bytes);
+        card.trim(Some(self.account()), bytes, Patience::Full)?;
         Ok(())
     }
 

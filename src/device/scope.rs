@@ -36,6 +36,7 @@ pub struct Scope<A: Adapter = ByOrdinal> {
 
 /// What became of a [`Scope`]'s memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ScopeReport {
     /// The scope's name.
@@ -48,6 +49,7 @@ pub struct ScopeReport {
 
 /// A block that was still in use when its [`Scope`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Survivor {
     /// Where it starts.
@@ -274,5 +276,27 @@ impl<V> fmt::Debug for Scoped<V> {
 impl<V: fmt::Debug> fmt::Debug for ScopedGuard<'_, V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         V::fmt(self, f)
+    }
+}
+
+#[cfg(all(test, feature = "serde"))]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_report_and_a_location_can_be_serialized() {
+        let (address, bytes) = (512, 8);
+        let report = ScopeReport {
+            name: "request".into(),
+            released: 4,
+            survivors: vec![Survivor { address, bytes }],
+        };
+        let survivors = json!([{ "address": 512, "bytes": 8 }]);
+        let expected = json!({ "name": "request", "released": 4, "survivors": survivors });
+        assert_eq!(json!(report), expected);
+        let locations = [Location::Host, Location::Cuda(1)];
+        assert_eq!(json!(locations), json!(["host", { "cuda": 1 }]));
     }
 }

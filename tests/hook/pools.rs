@@ -244,7 +244,8 @@ fn a_bound_future_keeps_its_pool_across_awaits_and_to_itself() {
 fn pools_change_nothing_while_tallow_is_disabled() {
     run_with(card(GIB), Config::default().enabled(false), |rig| {
         let pool = rig.device.create_pool("weights");
-        pool.set_limit(Some(Size::bytes(MIB))).unwrap();
+        let refusal = pool.set_limit(Some(Size::bytes(MIB)));
+        assert_eq!(refusal, Err(tallow::Error::NotManaged(pool.location())));
         rig.device.set_current_pool(&pool).unwrap();
         allocate_in(rig, &pool, 8 * MIB);
         assert_eq!((allocated(&pool), rig.sim.calls("cuMemAllocAsync")), (0, 1));
