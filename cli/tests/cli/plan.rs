@@ -134,7 +134,7 @@ fn bad_files_are_refused_with_the_cause() {
     }
     for (content, cause) in [
         (b"{\"stages\": [\n{\"kept\": []}]}".to_vec(), "at line 2"),
-        (b"\n# caf\xe9".to_vec(), "line 2 is not UTF-8"),
+        (b"\n# caf\xe9".to_vec(), "valid UTF-8"),
         (b"```toml\n".to_vec(), "Markdown fence"),
         (vec![b' '; (16 << 20) + 1], "larger than 16.00 MiB"),
         (format!("a = {}", "[".repeat(99_999)).into(), "at line 1"),

@@ -6,12 +6,13 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use encoding_rs_io::DecodeReaderBytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tallow::plan::{Job, Stage, Step};
 use tallow::{Bytes, Size};
 
-use super::syntax::{ByteCount, count, decode, deserialize};
+use super::syntax::{ByteCount, count, deserialize};
 
 /// The format of plan files, and of the JSON that the command prints.
 pub const VERSION: u64 = 1;
@@ -83,14 +84,15 @@ impl PlanFile {
         } else {
             Box::new(File::open(path)?)
         };
-        let mut bytes = Vec::new();
-        source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        let mut text = String::new();
+        let mut decoded = DecodeReaderBytes::new(source).take(MAX_FILE_BYTES + 1);
+        decoded.read_to_string(&mut text)?;
         ensure!(
-            bytes.len() as u64 <= MAX_FILE_BYTES,
+            text.len() as u64 <= MAX_FILE_BYTES,
             "it is larger than {}; `repeat` shortens a run of like stages",
             Bytes(MAX_FILE_BYTES)
         );
-        let mut file = Self::parse(&decode(&bytes)?)?;
+        let mut file = Self::parse(&text.replace("\r\n", "\n").replace('\r', "\n"))?;
         if let (Some(scratch), Some(folder)) = (&mut file.budgets.scratch, path.parent()) {
             *scratch = folder.join(&scratch);
         }

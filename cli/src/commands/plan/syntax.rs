@@ -1,8 +1,8 @@
-//! From the bytes of a plan file to values: TOML or JSON, told apart by content.
+//! From the text of a plan file to values: TOML or JSON, told apart by content.
 
 use std::fmt;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use serde::de::{self, DeserializeOwned, IntoDeserializer, Unexpected};
 use serde::{Deserialize, Deserializer};
 use tallow::Size;
@@ -18,34 +18,9 @@ pub fn deserialize<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     // The error's own text quotes the whole line, however long, with its control characters.
     toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start));
-        let line = before.map_or(1, |before| line_after(before.as_bytes()));
+        let line = before.map_or(1, |before| before.split('\n').count());
         anyhow!("{} at line {line}", error.message())
     })
-}
-
-/// Takes UTF-8, and the UTF-16 that Windows tools write, with any kind of line ending.
-pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit));
-        let text = text.collect::<Result<String, _>>().ok();
-        text.filter(|_| rest.is_empty())
-            .context("it starts as UTF-16 text, but is damaged")
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let line = line_after(&bytes[..error.valid_up_to()]);
-            anyhow!("line {line} is not UTF-8 text; save the file as UTF-8")
-        })?,
-    };
-    let text = text.trim_start_matches('\u{feff}');
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn line_after(text: &[u8]) -> usize {
-    text.split(|&byte| byte == b'\n').count()
 }
 
 /// A size that has no total to be a percentage of.

@@ -1,5 +1,7 @@
 //! Finds a table's header, which gives away its format and its delimiter.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail, ensure};
 
 use crate::trace::Format;
@@ -40,63 +42,39 @@ pub struct Header {
 impl Header {
     /// Looks through the start of a file, past any title and comments.
     pub fn find(head: &[u8]) -> Result<Option<Self>> {
-        let mut is_recording = false;
-        let mut near_miss = None;
-        let mut start = 0;
+        let (mut is_recording, mut start) = (false, 0);
         for line in head.split(|&byte| byte == b'\n' || byte == b'\r') {
             let end = start + line.len();
             let text = String::from_utf8_lossy(line);
             is_recording |= is_recording_mark(&text)?;
             for delimiter in DELIMITERS {
                 let names: Vec<_> = text.split(char::from(delimiter)).map(normalise).collect();
-                if start == 0 && is_bare_allocation(&names) {
-                    let names = PLAIN_COLUMNS.map(String::from).into();
-                    return Ok(Some(Self {
-                        format: Format::Plain,
-                        delimiter,
-                        end: 0,
-                        names,
-                    }));
+                let format = match format_with(&names) {
+                    Some(Format::Plain) if is_recording => Format::Recording,
+                    Some(format) => format,
+                    None => continue,
+                };
+                let mut seen = HashSet::new();
+                let mut named = names.iter().filter(|name| !name.is_empty());
+                if let Some(name) = named.find(|&name| !seen.insert(name)) {
+                    bail!("the header has two columns named {name:?}");
                 }
-                for (format, required) in SIGNATURES {
-                    let is_present =
-                        |spellings: &[&str]| names.iter().any(|name| spellings.contains(&&**name));
-                    let missing: Vec<_> = required
-                        .iter()
-                        .filter(|column| !is_present(column))
-                        .collect();
-                    match missing[..] {
-                        [] if format == Format::Plain && is_recording => {
-                            return Self::new(Format::Recording, delimiter, end, names).map(Some);
-                        }
-                        [] => return Self::new(format, delimiter, end, names).map(Some),
-                        [column] => near_miss = near_miss.or(Some((format, column[0]))),
-                        _ => {}
-                    }
-                }
+                return Ok(Some(Self {
+                    format,
+                    delimiter,
+                    end,
+                    names,
+                }));
             }
             start = end + 1;
         }
-        match near_miss {
-            Some((format, column)) if !matches!(head.trim_ascii_start(), [b'{' | b'[', ..]) => {
-                bail!("the column `{column}` is missing from this {format}")
-            }
-            _ => Ok(None),
-        }
-    }
-
-    fn new(format: Format, delimiter: u8, end: usize, names: Vec<String>) -> Result<Self> {
-        let mut sorted: Vec<_> = names.iter().filter(|name| !name.is_empty()).collect();
-        sorted.sort();
-        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            bail!("the header has two columns named {:?}", pair[0]);
-        }
-        Ok(Self {
-            format,
-            delimiter,
-            end,
-            names,
-        })
+        // A plain trace that is piped from a script may have no header.
+        Ok(head.starts_with(b"a,").then(|| Self {
+            format: Format::Plain,
+            delimiter: b',',
+            end: 0,
+            names: PLAIN_COLUMNS.map(String::from).into(),
+        }))
     }
 
     pub fn column(&self, name: &'static str) -> Column {
@@ -113,16 +91,15 @@ impl Header {
     }
 }
 
-fn normalise(name: &str) -> String {
-    let is_padding = |c: char| c.is_whitespace() || matches!(c, '"' | '\'' | '\u{feff}');
-    name.trim_matches(is_padding)
-        .to_lowercase()
-        .replace([' ', '-'], "_")
+fn format_with(names: &[String]) -> Option<Format> {
+    let is_present = |spellings: &&[&str]| names.iter().any(|name| spellings.contains(&&**name));
+    let mut signatures = SIGNATURES.into_iter();
+    signatures.find_map(|(format, required)| required.iter().all(is_present).then_some(format))
 }
 
-/// A plain trace that is typed by hand or piped from a script may start without a header.
-fn is_bare_allocation(fields: &[String]) -> bool {
-    matches!(fields, [op, id, bytes, _] if op == "a" && id.parse::<u64>().is_ok() && bytes.parse::<u64>().is_ok())
+fn normalise(name: &str) -> String {
+    let name = name.trim_matches(|c: char| c.is_whitespace() || c == '"');
+    name.to_lowercase().replace([' ', '-'], "_")
 }
 
 fn is_recording_mark(line: &str) -> Result<bool> {

@@ -69,22 +69,17 @@ impl<'a, R: BufRead> Rows<'a, R> {
                 continue;
             }
             last_data_line = found.line;
+            let line = found.line;
             let is_short = found.fields < self.header.names.len();
-            let result = if !found.has_line_end && (is_short || self.is_cut) {
-                Err(anyhow!("it is incomplete"))
-            } else {
-                row.check_width(self.header)
-                    .and_then(|()| take(&row, builder))
-            };
-            match result {
-                Err(_) if !found.has_line_end && (is_short || self.is_cut || row.ends_early()) => {
-                    let line = found.line;
-                    builder.warnings.push(format!(
-                        "the file is cut off in line {line}, which is left out"
-                    ));
-                    return Ok(());
+            if !found.has_line_end && (is_short || self.is_cut) {
+                builder.warnings.push(cut_off(line));
+                return Ok(());
+            }
+            match (row.check_width(self.header)).and_then(|()| take(&row, builder)) {
+                Err(_) if !found.has_line_end && row.ends_early() => {
+                    builder.warnings.push(cut_off(line));
                 }
-                result => result.with_context(|| format!("line {}", found.line))?,
+                result => result.with_context(|| format!("line {line}"))?,
             }
         }
         if self.is_cut {
@@ -158,6 +153,10 @@ impl<'a, R: BufRead> Rows<'a, R> {
     }
 }
 
+fn cut_off(line: u64) -> String {
+    format!("the file is cut off in line {line}, which is left out")
+}
+
 /// Counts lines as an editor does, whether they end in LF, CRLF or CR.
 #[derive(Default)]
 struct LineCounter {
@@ -200,14 +199,13 @@ impl Row<'_> {
         (0..self.ends.len()).map(|index| self.field(index))
     }
 
-    /// Blank rows, comments, the header again, and the end-of-file mark of old Windows tools.
+    /// Blank rows, comments, and the header again where files were joined.
     fn holds_no_data(&self, header: &Header) -> bool {
         let is_name = |(field, name): (&[u8], &String)| field.eq_ignore_ascii_case(name.as_bytes());
         match self.fields().find(|field| !field.is_empty()) {
-            None | Some(b"\x1a") => true,
             // A spreadsheet's errors, such as `#REF!`, stand in rows that did hold data.
             Some([b'#', b'A'..=b'Z', .., b'!' | b'?'] | b"#N/A") => false,
-            Some([b'#', ..]) => true,
+            None | Some([b'#', ..]) => true,
             Some(_) => self.fields().zip(&header.names).all(is_name),
         }
     }

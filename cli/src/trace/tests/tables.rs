@@ -26,7 +26,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         format!("\u{feff}{PLAIN}"),
         format!("Run of Tuesday, second try\n\n{PLAIN}"),
         format!("sep=;\r\n{}", PLAIN.replace(',', ";")),
-        format!("{PLAIN},,,\n\n# the end\n\x1a"),
+        format!("{PLAIN},,,\n\n# the end\n"),
         PLAIN.replace('\n', "\r\n"),
         PLAIN.replace('\n', "\r"),
         PLAIN.replace('\n', "\n\n"),
@@ -65,7 +65,10 @@ fn damage_is_reported_with_its_line_and_cause() {
             "a,9,lots,0",
             "`bytes` is \"lots\", which is not a whole number",
         ),
-        ("a,9,-5,0", "`bytes` is \"-5\", which is negative"),
+        (
+            "a,9,-5,0",
+            "`bytes` is \"-5\", which is not a whole number from 0 up",
+        ),
         ("#REF!,9,8,0", "`op` is \"#REF!\""),
         ("a,9,,0", "`bytes` is empty"),
         ("a,9,40", "`stream` is empty"),
@@ -93,7 +96,7 @@ fn other_files_are_named_for_what_they_are() {
     assert_refused("op,id,bytes,stream\n", "no allocations");
     assert_refused(
         "op,id,size,stream\na,1,2,0\n",
-        "the column `bytes` is missing",
+        "the columns `op,id,bytes,stream`",
     );
     assert_refused(
         "op,id,bytes,bytes\na,1,2,0\n",
