@@ -2,9 +2,8 @@
 
 use tallow::{Device, Error};
 
-use crate::commands::Status;
 use crate::driver;
-use crate::output::Output;
+use crate::output::{Output, Status};
 
 pub fn all() -> Result<Vec<Device>, Error> {
     driver::ignore_settings(&driver::REPORT_SETTINGS);

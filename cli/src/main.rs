@@ -16,8 +16,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{Command, Status};
-use output::Output;
+use commands::Command;
+use output::{Output, Status};
 
 const EXIT_STATUS: &str = "\
 Exit status:

@@ -3,6 +3,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
@@ -18,6 +19,23 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 
 const WARNING: Style = AnsiColor::Yellow.on_default().bold();
+
+/// The program's exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// The command did its job.
+    Done = 0,
+    /// The work did not fit, or a check failed.
+    Failed = 1,
+    /// An argument or a file could not be used.
+    BadInput = 2,
+}
+
+impl From<Status> for ExitCode {
+    fn from(status: Status) -> Self {
+        Self::from(status as u8)
+    }
+}
 
 /// Prints for people, or for programs under `--json`.
 pub struct Output {

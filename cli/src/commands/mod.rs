@@ -13,9 +13,7 @@ mod run;
 mod sim;
 mod sim_nvcc;
 
-use std::process::ExitCode;
-
-use crate::output::Output;
+use crate::output::{Output, Status};
 use crate::replay::worker;
 
 /// What the program was asked to do.
@@ -52,22 +50,5 @@ impl Command {
             Self::Doctor(args) => doctor::run(args, output),
             Self::Completions(args) => completions::run(args, output),
         }
-    }
-}
-
-/// The program's exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    /// The command did its job.
-    Done = 0,
-    /// The work did not fit, or a check failed.
-    Failed = 1,
-    /// An argument or a file could not be used.
-    BadInput = 2,
-}
-
-impl From<Status> for ExitCode {
-    fn from(status: Status) -> Self {
-        Self::from(status as u8)
     }
 }

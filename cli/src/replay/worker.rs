@@ -14,8 +14,7 @@ use super::card::{Card, thread_time};
 use super::player::{Crew, Player, Stop};
 use super::program::{Kind, Program, Step};
 use super::{Job, Outcome, Refusal};
-use crate::commands::Status;
-use crate::output::Output;
+use crate::output::{Output, Status};
 
 pub const COMMAND: &str = "replay-worker";
 
