@@ -1,4 +1,4 @@
-//! Compares the public API with that of the baseline commit, by cargo-semver-checks.
+//! Compares the API with what the manual showed at the baseline commit, by cargo-semver-checks.
 //!
 //! Left to itself, that tool would build candle and Burn twice more. So it is handed rustdoc's
 //! output, made from the dependencies that the other lints have built.
@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 
 use xshell::cmd;
 
+use super::manual::Manual;
 use crate::project::Project;
 
-/// Every later commit must keep the API that this one has.
-const BASELINE: &str = "4435f3739c3f244ab7a514531231cbfd50525c98";
+/// Every later commit must keep the API that the manual of this one shows.
+const BASELINE: &str = "d8dc296bf0fbe07db9c14525e69edd6fd71d4303";
 const CHECKER_VERSION: &str = "0.51.0";
 
 /// Each library, with the features that it takes to show all of its API.
@@ -32,10 +33,14 @@ pub fn check(project: &Project) -> anyhow::Result<()> {
     shell.remove_path(&folder)?;
     shell.create_dir(&baseline)?;
     unpack_baseline(project, &baseline)?;
+    let manual = Manual::read(shell, &baseline)?;
     let checker = install_checker(project)?;
     for (package, features) in LIBRARIES {
         let [old, new] = ["old", "new"].map(|side| folder.join(format!("{package}.{side}.json")));
         describe(project, Some(&baseline), package, features, &old)?;
+        let mut api = serde_json::from_str(&shell.read_file(&old)?)?;
+        manual.hide_the_rest(&mut api)?;
+        shell.write_file(&old, api.to_string())?;
         describe(project, None, package, features, &new)?;
         cmd!(shell, "{checker} semver-checks --release-type=minor")
             .args([Path::new("--baseline-rustdoc"), &old])

@@ -1,7 +1,11 @@
 //! `cargo xtask lint`.
 
 mod api;
+mod cycles;
+mod imports;
 mod layers;
+mod manual;
+mod oldest;
 
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
@@ -19,10 +23,12 @@ pub struct Args {
 enum Part {
     /// The layout of all Rust code
     Format,
-    /// That the core's modules import one way
+    /// That the core's modules import one way, and no files import each other
     Layers,
     /// Every package that depends on no framework
     Core,
+    /// That the core compiles with the oldest dependencies that it allows
+    Oldest,
     /// The candle integration, with and without CUDA
     Candle,
     /// The Burn integration, with and without CUDA
@@ -31,7 +37,7 @@ enum Part {
     OnDemand,
     /// The tests' Python. Needs pip
     Python,
-    /// That programs written against the baseline commit still compile
+    /// That what the manual showed at the baseline commit still compiles
     Api,
 }
 
@@ -43,9 +49,10 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
             clippy(shell.cmd("cargo"), &core_packages())?;
             rustdoc(shell.cmd("cargo"), &core_packages())
         }
+        Part::Oldest => oldest::check(project),
         Part::Candle => framework(&CANDLE, project),
         Part::Burn => burn(project),
-        Part::Layers => layers::check(project),
+        Part::Layers => layers::check(project).and_then(|()| cycles::check(project)),
         Part::Api => api::check(project),
         Part::Python => ruff(project),
         Part::OnDemand => {
