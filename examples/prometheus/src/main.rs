@@ -31,13 +31,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let stream = CudaContext::new(0)?.new_stream()?;
     let _weights = stream.alloc_zeros::<u8>(64 << 20)?;
-    std::thread::spawn(move || -> Result<(), DriverError> {
+    let serve = move || -> Result<(), DriverError> {
         (1..=32).cycle().try_for_each(|batch| {
             let _activations = stream.alloc_zeros::<u8>(batch << 20)?;
             std::thread::sleep(Duration::from_millis(100));
             stream.synchronize()
         })
-    });
+    };
+    std::thread::spawn(move || serve().inspect_err(|error| eprintln!("the work ended: {error}")));
 
     let port = std::env::args()
         .nth(1)
