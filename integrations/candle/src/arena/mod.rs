@@ -45,8 +45,8 @@ pub struct TensorArena {
 }
 
 struct Entry {
-    /// Or another storage could get its identity, and be taken for it.
-    _source: Tensor,
+    /// Kept, or another storage could get its identity and be taken for it.
+    source: Tensor,
     /// All of the storage, flat.
     copy: Tensor,
 }
@@ -94,20 +94,23 @@ impl TensorArena {
     /// Copies `tensors` in, from the CPU or any GPU, and returns them as tensors in the arena, with
     /// the same values, dtype, shape and offset. The copies are complete when this returns.
     ///
-    /// A storage that is there already is not copied again, even if it has changed since. Each
-    /// source is kept alive until it is [freed](Self::free).
+    /// A storage that is there already is copied again into the room that it has, so the results of
+    /// earlier calls show the new values too. Each source is kept alive until it is
+    /// [freed](Self::free).
     ///
     /// # Errors
     ///
     /// If they do not all fit ([`tallow::Error::ArenaFull`]), one has a layout or dtype that cannot
-    /// be rebuilt, or the driver fails. Nothing has changed then.
+    /// be rebuilt, or the driver fails. Nothing has changed then, except that after a failure of
+    /// the driver a storage that was there already may have its new values.
     pub fn put<'a>(
         &mut self,
         tensors: impl IntoIterator<Item = &'a Tensor>,
     ) -> Result<Vec<Tensor>> {
         let mut wanted = Vec::new();
         let mut new: Vec<(&Tensor, Extent)> = Vec::new();
-        let mut new_ids = HashSet::new();
+        let mut known = Vec::new();
+        let mut seen = HashSet::new();
         for (index, tensor) in tensors.into_iter().enumerate() {
             let extent = Extent::of(tensor)
                 .ok_or_else(|| refusal(index, tensor, "candle has no CUDA slices of its dtype"))?;
@@ -118,13 +121,24 @@ impl TensorArena {
             let recipe = Recipe::new(tensor.layout(), extent.len);
             let why = "candle cannot rebuild its layout, so call `contiguous` on it first";
             let recipe = recipe.ok_or_else(|| refusal(index, tensor, why))?;
-            if !self.entries.contains_key(&extent.id) && new_ids.insert(extent.id) {
-                new.push((tensor, extent));
+            if seen.insert(extent.id) {
+                match self.entries.get(&extent.id) {
+                    Some(entry) => known.push(entry),
+                    None => new.push((tensor, extent)),
+                }
             }
             wanted.push((tensor, Some((extent.id, recipe))));
         }
 
+        // The new ones go first, as only they can be refused for want of room.
         let added = self.copy_in(&new)?;
+        for Entry { source, copy } in known {
+            storage::copy_again(source, copy)?;
+        }
+        if !seen.is_empty() {
+            // A network card heeds no stream, and neither does another thread's `put`.
+            (self.device.cuda_stream().synchronize()).w()?;
+        }
         let rebuild = |(tensor, recipe): (&Tensor, Option<(StorageId, Recipe)>)| match recipe {
             Some((id, recipe)) => {
                 let entry = added.get(&id).unwrap_or_else(|| &self.entries[&id]);
@@ -166,14 +180,10 @@ impl TensorArena {
         let mut entries = HashMap::new();
         for ((source, extent), region) in sources.iter().zip(regions) {
             let entry = Entry {
-                _source: source.detach(),
+                source: source.detach(),
                 copy: storage::copy(source, region, &self.device)?,
             };
             entries.insert(extent.id, entry);
-        }
-        if !entries.is_empty() {
-            // A network card heeds no stream, and neither does another thread's `put`.
-            (self.device.cuda_stream().synchronize()).w()?;
         }
         Ok(entries)
     }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr, DeviceRepr};
 use candle_core::cuda::{CudaDType, CudaStorageSlice, WrapErr};
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, CudaDevice, CudaStorage, Result, Storage, Tensor, bail};
+use candle_core::{
+    CpuStorage, CudaDevice, CudaStorage, InplaceOp1, Layout, Result, Storage, Tensor, bail,
+};
 use tallow::{Adapter, Region};
 
 use crate::Candle;
@@ -73,18 +75,44 @@ impl Extent {
 /// `region` must be on `device`, which tallow manages.
 pub(super) fn copy(source: &Tensor, region: Region, device: &CudaDevice) -> Result<Tensor> {
     let storage = source.storage_and_layout().0;
-    match with_elements!(&*storage, elements => elements.copy(region, device)) {
-        Some(copy) => copy,
-        None => bail!("the storage of a {:?} tensor was replaced", source.dtype()),
+    let copy = with_elements!(&*storage, elements => elements.copy(region, device));
+    copy.unwrap_or_else(replaced)
+}
+
+/// Queues a copy of all of the storage of `source` over `copy`, which [`copy`] made of it.
+pub(super) fn copy_again(source: &Tensor, copy: &Tensor) -> Result<()> {
+    copy.inplace_op1(&Overwrite(source))
+}
+
+/// candle lends a storage mutably only to an operation of this kind.
+struct Overwrite<'a>(&'a Tensor);
+
+impl InplaceOp1 for Overwrite<'_> {
+    fn name(&self) -> &'static str {
+        "arena-put"
     }
+
+    fn cpu_fwd(&self, _: &mut CpuStorage, _: &Layout) -> Result<()> {
+        bail!("an arena's tensors are on a GPU")
+    }
+
+    fn cuda_fwd(&self, target: &mut CudaStorage, _: &Layout) -> Result<()> {
+        let source = self.0.storage_and_layout().0;
+        with_elements!(&*source, elements => elements.copy_to(target)).unwrap_or_else(replaced)
+    }
+}
+
+fn replaced<T>() -> Result<T> {
+    bail!("a tensor's storage was replaced by one of another length or dtype")
 }
 
 impl<T: CudaDType + DeviceRepr> Elements<'_, T> {
     fn extent(&self, id: StorageId) -> Extent {
-        let (len, gpu_address) = match self {
-            Self::Host(vector) => (vector.len(), None),
-            Self::Gpu(slice) => (slice.len(), Some(slice.device_ptr(slice.stream()).0)),
+        let gpu_address = match self {
+            Self::Host(_) => None,
+            Self::Gpu(slice) => Some(slice.device_ptr(slice.stream()).0),
         };
+        let len = self.len();
         Extent {
             id,
             len,
@@ -96,30 +124,45 @@ impl<T: CudaDType + DeviceRepr> Elements<'_, T> {
     fn copy(&self, region: Region, device: &CudaDevice) -> Result<Tensor> {
         // SAFETY: a managed device has proved that its frees come to tallow. candle's elements need
         // at most the 8 bytes of alignment that every arena has, and any bytes make a valid one.
-        let mut target = unsafe { region.into_slice::<T>() }.map_err(Candle::error)?;
-        let stream = device.cuda_stream();
+        let slice = unsafe { region.into_slice::<T>() }.map_err(Candle::error)?;
+        let len = slice.len();
+        let mut storage = CudaStorage::wrap_cuda_slice(slice, device.clone());
+        self.copy_to(&mut storage)?;
+        let (storage, is_variable) = (Storage::Cuda(storage), false);
+        Ok(Tensor::from_storage(
+            storage,
+            len,
+            BackpropOp::none(),
+            is_variable,
+        ))
+    }
+
+    fn len(&self) -> usize {
         match self {
+            Self::Host(vector) => vector.len(),
+            Self::Gpu(slice) => slice.len(),
+        }
+    }
+
+    fn copy_to(&self, target: &mut CudaStorage) -> Result<()> {
+        let stream = target.device.cuda_stream();
+        let target = target.as_cuda_slice_mut::<T>()?;
+        match self {
+            _ if target.len() != self.len() => return replaced(),
             _ if target.is_empty() => {}
-            Self::Host(vector) => stream.memcpy_htod(*vector, &mut target).w()?,
+            Self::Host(vector) => stream.memcpy_htod(*vector, target).w()?,
             Self::Gpu(slice) => {
                 // Each candle device follows only the work on its own stream.
                 if !Arc::ptr_eq(slice.stream(), &stream) {
                     slice.stream().synchronize().w()?;
                 }
-                stream.memcpy_dtod(*slice, &mut target).w()?;
+                stream.memcpy_dtod(*slice, target).w()?;
                 // cudarc copies with the source's context current, whose default stream gets the work.
                 if slice.context() != stream.context() {
                     slice.context().synchronize().w()?;
                 }
             }
         }
-        let len = target.len();
-        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(target, device.clone()));
-        Ok(Tensor::from_storage(
-            storage,
-            len,
-            BackpropOp::none(),
-            false,
-        ))
+        Ok(())
     }
 }

@@ -96,6 +96,22 @@ fn a_later_change_to_the_source_leaves_the_copy_alone() {
 }
 
 #[test]
+fn a_second_put_brings_the_new_values_into_the_same_room() {
+    with_arena(12, |arena, device| {
+        for home in [&**device, &candle_core::Device::Cpu] {
+            let source = Var::from_tensor(&count(1, 3, home))?;
+            let first = arena.put([source.as_tensor()])?;
+            source.set(&count(7, 3, home))?;
+            let second = arena.put([&source.i(1..)?])?;
+            assert_eq!(values(&second[0]), [8.0, 9.0]);
+            assert_eq!(address(&second[0]), address(&first[0]));
+            arena.free(&second);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn views_of_one_storage_take_its_room_once() {
     with_arena(24, |arena, device| {
         let matrix = count(1, 6, device).reshape((3, 2))?;
@@ -171,11 +187,12 @@ fn a_tensor_larger_than_the_arena_is_refused() {
 #[test]
 fn a_refusal_leaves_what_is_there() {
     with_arena(12, |arena, device| {
-        let kept = count(1, 2, device);
-        let copies = arena.put([&kept])?;
+        let kept = Var::from_tensor(&count(1, 2, device))?;
+        let copies = arena.put([kept.as_tensor()])?;
+        kept.set(&count(7, 2, device))?;
         assert!(is_full(arena.put([&kept, &count(3, 3, device)])));
         assert!(arena.contains(&kept));
-        assert_alike(&copies, [&kept]);
+        assert_eq!(values(&copies[0]), [1.0, 2.0]);
         assert_eq!(arena.bytes().free_bytes(), 4);
         Ok(())
     });
