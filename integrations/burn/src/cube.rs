@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use burn_dispatch::DispatchDevice;
 use burn_tensor::Device;
-use cubecl::MemoryAllocationMode;
 use cubecl::client::Client;
 use cubecl::config::memory::CudaAllocator;
 use cubecl::config::streaming::StreamingConfig;
@@ -14,7 +13,7 @@ use cubecl::device::CudaDevice;
 use cubecl_environment::stream::StreamId;
 
 use crate::cube_mode::IN_FORCE;
-use crate::{CubeMode, Error};
+use crate::{CubeMode, Error, pass_through};
 
 /// The ordinal of a CUDA device.
 pub(crate) fn ordinal(device: &Device) -> Option<usize> {
@@ -52,7 +51,7 @@ pub(crate) fn open(ordinal: usize) -> Result<(), Error> {
         return Err(Error::UsedAlready(ordinal));
     }
     if mode == CubeMode::Tensors {
-        pass_each_tensor_through(&client);
+        pass_through::begin(ordinal, client);
     }
     set_up.insert(ordinal);
     log::info!("on GPU {ordinal}, tallow serves Burn {mode}");
@@ -108,19 +107,19 @@ fn has_streams_for(mode: CubeMode, client: &Client) -> bool {
         == 1
 }
 
-/// CubeCL loses waits between streams in this mode, so there must be only one.
-#[allow(unsafe_code)]
-fn pass_each_tensor_through(client: &Client) {
-    // SAFETY: CubeCL asks that its modes be opened and closed in order. This one is opened once,
-    // before the device is handed out, and lies under all later ones for good.
-    unsafe { client.allocation_mode(MemoryAllocationMode::Dedicated) };
-}
-
 /// Runs this thread's fused operations, and passes on the frees that CubeCL has put off.
 pub(crate) fn hand_over_frees(device: &Device) {
     // Burn reports a failure again when a tensor that it spoiled is read.
     if let Err(error) = device.flush() {
         log::debug!("Burn could not flush: {error}");
     }
-    device.memory_cleanup();
+    pass_through::follow_captures(false);
+    if !ordinal(device).is_some_and(is_capturing) {
+        device.memory_cleanup();
+    }
+}
+
+/// If so, CubeCL's pools must keep what the warm-up runs leave there for the recorded one.
+fn is_capturing(ordinal: usize) -> bool {
+    client(ordinal).is_capturing() || pass_through::is_capturing(ordinal)
 }

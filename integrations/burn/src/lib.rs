@@ -18,6 +18,8 @@ mod cube;
 mod cube_mode;
 mod device;
 mod error;
+#[cfg(feature = "cuda")]
+mod pass_through;
 
 pub use adapter::Burn;
 pub use cube_mode::CubeMode;

@@ -6,6 +6,7 @@
 //! driver's calls use the simulated driver on every machine.
 
 mod allocation;
+mod graphs;
 mod limits;
 #[path = "../../examples/transformer/model.rs"]
 mod model;
