@@ -32,11 +32,13 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        Guard::new(self.0.lock().expect(POISONED))
+        Guard::new(|| self.0.lock().expect(POISONED))
     }
 
     pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        self.0.try_lock().ok().map(Guard::new)
+        let _inside = Inside::enter();
+        let guard = self.0.try_lock().ok()?;
+        Some(Guard { guard, _inside })
     }
 }
 
@@ -49,11 +51,11 @@ impl<T> RwLock<T> {
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, T> {
-        Guard::new(self.0.read().expect(POISONED))
+        Guard::new(|| self.0.read().expect(POISONED))
     }
 
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, T> {
-        Guard::new(self.0.write().expect(POISONED))
+        Guard::new(|| self.0.write().expect(POISONED))
     }
 }
 
@@ -64,8 +66,10 @@ pub(crate) struct Guard<G> {
 
 impl<G> Guard<G> {
     #[inline]
-    fn new(guard: G) -> Self {
+    fn new(lock: impl FnOnce() -> G) -> Self {
+        // First, so that a signal handler never finds the lock held and the thread outside.
         let _inside = Inside::enter();
+        let guard = lock();
         Self { guard, _inside }
     }
 }

@@ -7,6 +7,7 @@ mod status;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use status::Status;
 
@@ -23,6 +24,10 @@ pub(crate) struct Abilities {
     /// Where pages can be mapped. Without it pages cannot be mapped at all: a page's handle is its
     /// address, and no block may span two pages.
     pub(crate) addresses: Option<Range<u64>>,
+    /// Where addresses are rationed, about how many more [`Memory::reserve`] can give.
+    pub(crate) spare_addresses: u64,
+    /// Whether its memory is the host's too, so that a cache keeps it from the whole machine.
+    pub(crate) shares_host_memory: bool,
     /// Whether a page can be at any number of places at once.
     pub(crate) has_aliases: bool,
     /// Whether a new page is paid for by the byte, when it is first touched.
@@ -70,11 +75,23 @@ pub(crate) trait Memory {
 
     /// `range` must be one mapping that no queued work uses: this does not wait.
     fn unmap(&self, range: Range<u64>) -> Outcome;
+
+    /// `size` more addresses at which pages can be mapped.
+    fn reserve(&self, _size: u64) -> Outcome<Range<u64>> {
+        Err(Status::NOT_SUPPORTED)
+    }
+
+    /// Gives back what one call of [`Self::reserve`] gave. Nothing may be mapped there.
+    fn unreserve(&self, _range: Range<u64>) -> Outcome {
+        Err(Status::NOT_SUPPORTED)
+    }
 }
 
 /// How much a fence may disturb the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Urgency {
+    /// It is made in a call of the program's that names the stream, and may do what that does.
+    Prompt,
     /// It must not order any of the program's work behind any other.
     Routine,
     /// It may stall other streams.
@@ -89,8 +106,13 @@ pub(crate) trait Stream: Send + Sync {
     /// Orders later work behind `fence`, without blocking. Only for the stream's own users.
     fn wait_for(&self, fence: &dyn Fence) -> Outcome;
 
-    /// Whether only one thread can fence it exactly; the others' fences cover more work.
+    /// Whether only a [prompt](Urgency::Prompt) fence on it is sure to disturb nothing.
     fn is_private(&self) -> bool;
+
+    /// The id of its context, if a wait for that context waits for it too.
+    fn context(&self) -> Option<u64> {
+        None
+    }
 
     /// Whether it is a queue of the device, whose work ends by itself and which can wait for a
     /// fence. Otherwise it stands for something that only the program can end.
@@ -110,8 +132,15 @@ pub(crate) trait Fence: Send + Sync {
     /// Blocks until it has passed.
     fn wait(&self) -> Outcome;
 
-    /// What a stream of the same back end can wait for, if anything.
-    fn event(&self) -> Option<usize>;
+    /// Like [`Self::wait`], but gives [`Status::NOT_READY`] once `limit` is over.
+    fn wait_within(self: Arc<Self>, _limit: Duration) -> Outcome {
+        self.wait()
+    }
+
+    /// Has `order` make a stream wait for its event, unless there is nothing left to wait for.
+    fn with_event(&self, _order: &dyn Fn(usize) -> Outcome) -> Outcome {
+        self.has_passed().then_some(()).ok_or(Status::NOT_READY)
+    }
 }
 
 /// Stands for a fence where there is no work left to wait for.
@@ -124,9 +153,5 @@ impl Fence for Passed {
 
     fn wait(&self) -> Outcome {
         Ok(())
-    }
-
-    fn event(&self) -> Option<usize> {
-        None
     }
 }

@@ -2,13 +2,15 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
 
-use crate::backend::cuda::{self, PER_THREAD_STREAM};
-use crate::backend::{Outcome, Status, Stream, Urgency};
-use crate::hook::contexts;
+use crate::backend::cuda::{self, Context, PER_THREAD_STREAM};
+use crate::backend::{Outcome, Status};
+use crate::hook::{contexts, streams};
+use crate::pool::Timeline;
 
 /// Who has queued copies on the buffer's stream. Its handle can mean another stream to each thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +37,21 @@ impl Copies {
         stream.cu_stream().addr() != PER_THREAD_STREAM || self == Self::By(thread::current().id())
     }
 
+    /// The stream that they are on, for when they cannot be waited for.
+    pub(super) fn timeline(self, stream: &CudaStream) -> Outcome<Option<Arc<Timeline>>> {
+        match self {
+            Self::None => return Ok(None),
+            Self::Lost => return Err(Status::UNKNOWN),
+            Self::By(_) | Self::ByMany => {}
+        }
+        let (context, handle) = (contexts::of(stream.context())?, stream.cu_stream().addr());
+        let known = streams::find_in(&context, handle).filter(|_| self.are_on(stream));
+        Ok(Some(known.map_or_else(
+            || unnamed(context, handle),
+            |known| known.timeline,
+        )))
+    }
+
     /// cudarc's own waits will not do: they change the thread's context, spoil captures, and are
     /// skipped to report an earlier error.
     pub(super) fn finish(&mut self, stream: &CudaStream) -> Outcome {
@@ -48,13 +65,17 @@ impl Copies {
             // SAFETY: the stream is of this context, and is borrowed.
             unsafe { context.synchronize_stream(handle) }?;
         } else {
-            // SAFETY: it is closed at once, and so stands for any thread's.
-            let theirs = unsafe { cuda::CudaStream::new(context, handle) };
-            theirs.close();
-            let fence = theirs.fence(Urgency::Pressing);
-            fence.ok_or(Status::NOT_READY)?.wait()?;
+            unnamed(context, handle).ticket().wait_on_host()?;
         }
         *self = Self::None;
         Ok(())
     }
+}
+
+/// The stream with this handle, of whichever thread.
+fn unnamed(context: Arc<Context>, handle: usize) -> Arc<Timeline> {
+    // SAFETY: it is abandoned at once, so the handle is never used.
+    let timeline = Timeline::new(unsafe { cuda::CudaStream::new(context, handle) });
+    timeline.abandon();
+    timeline
 }

@@ -187,8 +187,18 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
 
 impl<T> Drop for PinnedBuffer<T> {
     fn drop(&mut self) {
-        match self.finish_copies().or_else(|_| self.finish_copies()) {
-            Ok(()) => self.card.free(self.address),
+        let pending = match self.finish_copies().or_else(|_| self.finish_copies()) {
+            Ok(()) => Ok(Vec::new()),
+            // Its page has died with its context.
+            Err(_) if self.life != self.card.life() => return,
+            Err(_) => [&self.readers, &self.writers]
+                .map(|copies| *copies.lock())
+                .into_iter()
+                .filter_map(|copies| copies.timeline(&self.stream).transpose())
+                .collect(),
+        };
+        match pending {
+            Ok(streams) => self.card.free(self.address, &streams),
             Err(error) => log::warn!("a pinned buffer's memory is not used again: {error}"),
         }
     }

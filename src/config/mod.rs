@@ -54,11 +54,12 @@ pub(crate) struct Policy {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Captures {
-    /// From the calls that begin and end a capture. It sees those made through cudarc.
-    #[default]
+    /// From the calls that begin and end a capture, which saves a question to the driver at each
+    /// allocation and free. Only for programs that begin every capture through cudarc.
     Hooked,
-    /// By asking the driver at each allocation and free: for captures begun through the CUDA
-    /// runtime, or by another library.
+    /// By asking the driver at each allocation and free, so that captures that are begun through
+    /// the CUDA runtime, or by another library, are seen too.
+    #[default]
     Ask,
 }
 
@@ -78,10 +79,10 @@ impl Default for Config {
                 guard_pages: false,
             },
             overflow: Size::bytes(0),
-            recycle_events: true,
+            recycle_events: false,
             captures: Captures::default(),
             graph_pool: false,
-            peer_access: false,
+            peer_access: true,
             registrable: false,
             debug: false,
             quarantine: Size::bytes(256 << 20),
@@ -134,7 +135,9 @@ impl Config {
         self
     }
 
-    /// Whether events that were destroyed without ever being recorded are handed out again.
+    /// Whether events that were destroyed without ever being recorded are handed out again,
+    /// which saves candle four driver calls for each tensor. Only for programs that record their
+    /// events through cudarc, and not through the CUDA runtime, launch attributes or graph nodes.
     pub fn recycle_events(mut self, recycle: bool) -> Self {
         self.recycle_events = recycle;
         self

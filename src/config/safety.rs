@@ -14,8 +14,8 @@ impl Config {
         self
     }
 
-    /// Whether every GPU that can reach another's memory may do so from the start: for programs
-    /// that enable peer access through the CUDA runtime, where tallow does not see it.
+    /// Whether every GPU that can reach another's memory may do so from the start, as by default.
+    /// With `false` new pages are quicker to map, and only the requests that tallow sees count.
     pub fn peer_access(mut self, peer_access: bool) -> Self {
         self.peer_access = peer_access;
         self

@@ -3,7 +3,7 @@
 //! The driver's free call gives only an address. A general map would store it a second time,
 //! leave tombstones, and rehash (so allocate) under a steady load.
 
-use super::node::{NodeId, Nodes};
+use super::node::{Node, NodeId, Nodes};
 
 const INITIAL_SLOTS: usize = 256;
 
@@ -57,6 +57,11 @@ impl LiveIndex {
         }
         self.count -= 1;
         Some(id)
+    }
+
+    pub(super) fn get<'a>(&self, nodes: &'a Nodes, address: u64) -> Option<&'a Node> {
+        let mut chain = nodes.list(self.slots[self.slot(address)]);
+        chain.find_map(|(_, node)| (node.address == address).then_some(node))
     }
 
     /// Fibonacci hashing: addresses differ mostly in their middle bits.

@@ -14,6 +14,7 @@ mod extent;
 mod free_index;
 mod live_index;
 mod node;
+mod recent;
 mod resize;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ use std::ops::Range;
 use free_index::FreeIndex;
 use live_index::LiveIndex;
 use node::{Node, NodeId, Nodes, State};
+use recent::RecentFrees;
 
 /// Every block starts and ends on a multiple of this, which bounds the waste of one block.
 pub(crate) const ALIGNMENT: u64 = 512;
@@ -99,6 +101,12 @@ pub(crate) struct Block {
     pub(crate) label: u32,
 }
 
+impl Block {
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        (self.address..self.address + self.size).contains(&address)
+    }
+}
+
 /// A block that can be handed out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct FreeBlock {
@@ -120,6 +128,7 @@ pub(crate) struct Heap {
     live: LiveIndex,
     /// The gap nodes, by their first address.
     gaps: BTreeMap<u64, NodeId>,
+    recent: RecentFrees,
     bytes: u64,
 }
 
@@ -134,6 +143,7 @@ impl Heap {
             free: FreeIndex::new(),
             live: LiveIndex::new(),
             gaps: BTreeMap::from([(0, gap)]),
+            recent: RecentFrees::default(),
             bytes: 0,
         }
     }
@@ -187,6 +197,9 @@ impl Heap {
             below, above, zone, ..
         } = self.nodes[id];
         self.nodes[id].stamp = epoch;
+        if zone == Zone::Large {
+            self.recent.push(self.nodes[id].range(), epoch);
+        }
         // A free neighbour absorbs the block, since it often stays in its bucket.
         let survivor = if self.nodes[above].is_free_in(zone) {
             self.absorb(above, id);
@@ -206,6 +219,26 @@ impl Heap {
         self.free.resized(&mut self.nodes, survivor);
     }
 
+    /// Cuts a held block in two at `address`, which must lie strictly within it.
+    pub(crate) fn split(&mut self, Held(id): Held, address: u64) -> (Held, Held) {
+        let whole = self.nodes[id];
+        self.nodes[id].size = address - whole.address;
+        let upper = Node::new(State::Held, whole.zone, address..whole.range().end);
+        (Held(id), Held(self.nodes.insert_below(whole.above, upper)))
+    }
+
+    /// The live block that `address` lies in. Linear, unless the block starts there.
+    pub(crate) fn live_block_at(&self, address: u64) -> Option<Block> {
+        let starting = self.live.get(&self.nodes, address).map(Block::from);
+        starting.or_else(|| self.live_blocks().find(|block| block.contains(address)))
+    }
+
+    /// The epochs of `parts` of large free blocks, which may be earlier than those of the blocks.
+    /// The parts must be disjoint and ascending.
+    pub(crate) fn epochs_of(&self, parts: &[Range<u64>]) -> Vec<u64> {
+        self.recent.epochs(parts)
+    }
+
     /// The live blocks, in address order.
     pub(crate) fn live_blocks(&self) -> impl Iterator<Item = Block> {
         self.nodes
@@ -221,6 +254,7 @@ impl Heap {
 
     /// Sets the epoch of every free block to 0.
     pub(crate) fn clear_epochs(&mut self) {
+        self.recent = RecentFrees::default();
         let ids: Vec<_> = self.free_nodes(0).map(|(id, _)| id).collect();
         for id in ids {
             self.nodes[id].stamp = 0;

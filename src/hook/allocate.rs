@@ -6,8 +6,10 @@ use std::sync::Once;
 
 use super::graph_pool::Branch;
 use super::runtime::Runtime;
-use super::{captures, debug, forward, guests, observe, route, runtime, streams};
-use crate::backend::cuda::{LEGACY_STREAM, capture};
+use super::{
+    captures, debug, driver_pools, forward, guests, observe, room, route, runtime, streams,
+};
+use crate::backend::cuda::capture;
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::pool::{Card, Failure, Timeline};
@@ -41,14 +43,11 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
         return unsafe { observe::allocate(address, bytes, Some(stream), call) };
     };
     // SAFETY: the call writes the address.
-    let by_driver = || unsafe { forward::allocate(runtime, address, bytes, Some(stream), call) };
+    let by_driver = || unsafe { forward::allocate_by(address, bytes, Some(stream), call) };
     let Some(route) = route::find(runtime, stream) else {
         return by_driver();
     };
-    let is_captured = route.may_be_capturing
-        && stream != LEGACY_STREAM
-        // SAFETY: the caller vouches for the stream.
-        && unsafe { capture::is_capturing(driver, stream) };
+    let is_captured = route.is_capturing(driver);
     // SAFETY: the stream is the caller's, so its capture goes on.
     let branch = is_captured.then(|| unsafe { Branch::of(runtime, stream) });
     let served = match (Request::new(bytes as u64, route.label()), branch) {
@@ -94,6 +93,32 @@ unsafe fn allocate_slowly(address: *mut u64, bytes: usize, stream: usize) -> Out
 
 /// # Safety
 ///
+/// As for `cuMemAllocFromPoolAsync`.
+pub(super) unsafe fn allocate_from(
+    pool: usize,
+    address: *mut u64,
+    bytes: usize,
+    stream: usize,
+) -> Outcome {
+    let driver = runtime::driver()?;
+    // SAFETY: the caller's own call.
+    let call = || unsafe { driver.cuMemAllocFromPoolAsync(address, bytes, pool, stream) };
+    // SAFETY: the caller vouches for the stream, and the call writes the address.
+    unsafe {
+        match streams::device_of(driver, Some(stream)) {
+            Ok(device) if driver_pools::is_stood_in_for(driver, pool, device) => {
+                allocate(address, bytes, stream)
+            }
+            _ => match driver_pools::device_of(driver, pool) {
+                Some(device) => forward::allocate_on(device, address, bytes, Some(stream), call),
+                None => room::with_room(call),
+            },
+        }
+    }
+}
+
+/// # Safety
+///
 /// As for `cuMemFreeAsync`.
 #[inline(always)]
 pub(super) unsafe fn free(address: u64, stream: usize) -> Outcome {
@@ -112,9 +137,11 @@ unsafe fn free_slowly(address: u64, stream: usize) -> Outcome {
         if let Some(outcome) = unsafe { guests::free(address, Some(stream)) } {
             return outcome;
         }
-        // SAFETY: the caller's own call.
-        return forward::free(address, Some(stream), || unsafe {
-            driver.cuMemFreeAsync(address, stream)
+        return forward::free(address, Some(stream), || match address {
+            // Frameworks free empty tensors so, on any thread, whatever its context.
+            0 if runtime::active().is_some() => Ok(()),
+            // SAFETY: the caller's own call.
+            _ => unsafe { driver.cuMemFreeAsync(address, stream) },
         });
     };
     // SAFETY: the stream is the caller's, so its capture goes on.
@@ -154,6 +181,26 @@ pub(super) unsafe fn free_plainly(address: u64) -> Outcome {
         // SAFETY: the caller's own call.
         None => forward::free(address, None, || unsafe { driver.cuMemFree_v2(address) }),
     }
+}
+
+/// Frees through the CUDA runtime, by `call`, unless the block is tallow's.
+///
+/// # Safety
+///
+/// As for `cudaFreeAsync`, or `cudaFree` if there is no stream.
+pub(super) unsafe fn free_for_runtime(
+    address: u64,
+    stream: Option<usize>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    if runtime::is_forked() {
+        return call();
+    }
+    if card_covering(address).is_none() && !guests::has(address) {
+        return forward::free(address, stream, call);
+    }
+    // SAFETY: the caller's own arguments.
+    unsafe { stream.map_or_else(|| free_plainly(address), |stream| free(address, stream)) }
 }
 
 fn card_covering(address: u64) -> Option<(&'static Runtime, &'static Card)> {

@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::streams::{self, KnownStream};
 use super::{route, runtime};
-use crate::backend::Outcome;
 use crate::backend::cuda::capture::{self, Capture};
 use crate::backend::cuda::{Driver, LEGACY_STREAM, PER_THREAD_STREAM};
+use crate::backend::{Outcome, Status};
 use crate::pool::{Card, Patience, Timeline};
 use crate::safeguard::Safeguard;
 use crate::sync::Mutex;
@@ -66,7 +66,7 @@ impl Entry {
 pub(super) unsafe fn begin(
     stream: usize,
     target: Target,
-    call: impl FnOnce(&Driver, usize) -> Outcome,
+    call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let driver = runtime::driver()?;
     let origin = streams::find(driver, stream).ok().flatten();
@@ -75,7 +75,7 @@ pub(super) unsafe fn begin(
         origin.timeline.fence();
     }
     let mut under_way = UNDER_WAY.lock();
-    capture::change(|count| call(driver, stream).map(|()| *count += 1))?;
+    capture::change(|count| call().map(|()| *count += 1))?;
     route::invalidate();
     // SAFETY: the caller vouches for the stream.
     let ask = || unsafe { Capture::of(driver, stream) };
@@ -138,7 +138,7 @@ pub(super) unsafe fn notice(driver: &Driver, stream: usize) {
     // SAFETY: the caller vouches for the stream.
     if !capture::may_be_under_way() && matches!(unsafe { Capture::of(driver, stream) }, Ok(Some(_)))
     {
-        log::warn!("a graph capture began out of tallow's sight: set `captures:ask`");
+        log::warn!("a graph capture began out of tallow's sight: remove `captures:hooked`");
         capture::expect_unseen();
         route::invalidate();
     }
@@ -177,7 +177,10 @@ pub(super) unsafe fn graphs_using(
         None | Some(LEGACY_STREAM) => None,
         Some(PER_THREAD_STREAM) if driver.current_device().is_err() => None,
         // SAFETY: the caller vouches for the stream.
-        Some(stream) => unsafe { Capture::of(driver, stream) }?,
+        Some(stream) => match unsafe { Capture::of(driver, stream) } {
+            Err(Status::DEINITIALIZED) => None,
+            capture => capture?,
+        },
     };
     let is_own = |entry: &Entry| own.is_some() && entry.capture.map(|c| c.id) == own.map(|c| c.id);
     let unlisted = own.filter(|_| !under_way.iter().any(is_own));
@@ -195,8 +198,9 @@ pub(super) fn count_allocation(bytes: u64) {
     let _ = CAPTURED_BYTES.fetch_update(Relaxed, Relaxed, add);
 }
 
-/// Releases idle pages for a graph that is about to be instantiated, if its card is short of room.
-pub(super) fn make_way() -> Outcome<&'static Driver> {
+/// Makes `call`, which instantiates a graph. Its launches may not come through the hook, so idle
+/// pages make way now if its card is short of room.
+pub(super) fn instantiate(call: impl FnOnce() -> Outcome) -> Outcome {
     let driver = runtime::driver()?;
     let gpu =
         runtime::active().and_then(|runtime| runtime.opened_gpu(driver.current_device().ok()?));
@@ -206,5 +210,5 @@ pub(super) fn make_way() -> Outcome<&'static Driver> {
         // The graph may well fit without.
         let _ = card.make_way(bytes, Patience::Brief);
     }
-    Ok(driver)
+    call()
 }

@@ -66,10 +66,9 @@ impl Choices {
 
     /// The pool in force, leaving out the scopes of other threads.
     pub(crate) fn pool_of_this_thread(&self) -> Option<Arc<Lease>> {
+        let this = thread::current().id();
         let state = self.0.lock();
-        let is_holder = state
-            .holder
-            .is_some_and(|(holder, _)| holder == thread::current().id());
+        let is_holder = state.holder.is_some_and(|(holder, _)| holder == this);
         let scoped = state.scope_pool.as_ref().filter(|_| is_holder);
         scoped.or(state.current_pool.as_ref()).cloned()
     }

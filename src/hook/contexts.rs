@@ -5,20 +5,23 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cudarc::driver::CudaContext;
 
-use super::{events, forward, runtime, streams};
-use crate::backend::cuda::{Context, Driver, capture};
+use super::{events, forward, room, runtime, streams};
+use crate::backend::cuda::gate::{self, Ending};
+use crate::backend::cuda::{Context, Driver, MAX_DEVICES, output};
 use crate::backend::{Outcome, Status};
-use crate::pool::Card;
+use crate::pool::{Card, Patience};
 use crate::sync::{Mutex, RwLock};
 
 static CONTEXTS: RwLock<Vec<Arc<Context>>> = RwLock::new(Vec::new());
+/// Held while ended contexts are forgotten, so that no thread uses their successors before that.
+static FORGETTING: Mutex<()> = Mutex::new(());
 /// For each device, the holds on its primary context that came through the hook.
-static HOLDS: Mutex<BTreeMap<i32, u32>> = Mutex::new(BTreeMap::new());
+static HOLDS: [AtomicU32; MAX_DEVICES] = [const { AtomicU32::new(0) }; MAX_DEVICES];
 
 /// The thread's current context, unless there is none or it was destroyed.
 pub(super) fn current(driver: &'static Driver) -> Outcome<Option<Arc<Context>>> {
@@ -31,15 +34,10 @@ pub(super) fn current(driver: &'static Driver) -> Outcome<Option<Arc<Context>>> 
 
 /// `handle` must come from the driver.
 pub(super) fn find(driver: &'static Driver, handle: usize) -> Outcome<Option<Arc<Context>>> {
-    let look_up = |contexts: &[Arc<Context>]| {
-        contexts
-            .iter()
-            .find(|context| context.handle() == handle)
-            .cloned()
-    };
-    let known = look_up(&CONTEXTS.read());
-    if known.is_some() || handle == 0 {
-        return Ok(known);
+    match known(handle) {
+        Some(context) if is_alive(&context) => return Ok(Some(context)),
+        _ if handle == 0 => return Ok(None),
+        _ => {}
     }
     runtime::guard_against_fork();
     // SAFETY: the handle comes from the driver.
@@ -48,7 +46,39 @@ pub(super) fn find(driver: &'static Driver, handle: usize) -> Outcome<Option<Arc
         context => Arc::new(context?),
     };
     let mut contexts = CONTEXTS.write();
-    Ok(look_up(&contexts).or_else(|| Some(Arc::clone(contexts.push_mut(context)))))
+    let raced = contexts
+        .iter()
+        .find(|known| known.id() == context.id())
+        .cloned();
+    Ok(raced.or_else(|| Some(Arc::clone(contexts.push_mut(context)))))
+}
+
+/// The context with this handle, as far as tallow has followed it.
+pub(super) fn known(handle: usize) -> Option<Arc<Context>> {
+    let contexts = CONTEXTS.read();
+    contexts
+        .iter()
+        .find(|context| context.handle() == handle)
+        .cloned()
+}
+
+/// Asks the driver. A context that a library has ended out of sight is forgotten.
+pub(super) fn is_alive(context: &Context) -> bool {
+    let has_ended = context.check() == Err(Status::CONTEXT_IS_DESTROYED);
+    if has_ended {
+        forget_ended();
+    }
+    !has_ended
+}
+
+/// Looks for primary contexts that have ended out of sight.
+pub(super) fn notice_ends() {
+    if !runtime::is_forked() {
+        let contexts = CONTEXTS.read().clone();
+        for context in contexts.iter().filter(|context| context.is_primary()) {
+            is_alive(context);
+        }
+    }
 }
 
 /// tallow's record of a context that cudarc holds.
@@ -70,16 +100,13 @@ pub(crate) fn on_device(device: i32) -> Vec<Arc<Context>> {
 /// As for `cuDevicePrimaryCtxRetain`.
 pub(super) unsafe fn retain(context: *mut usize, device: i32) -> Outcome {
     let driver = runtime::driver()?;
-    let mut holds = HOLDS.lock();
     // SAFETY: the caller's own call.
-    unsafe { driver.cuDevicePrimaryCtxRetain(context, device) }?;
+    room::with_room(|| unsafe { driver.cuDevicePrimaryCtxRetain(context, device) })?;
     runtime::guard_against_fork();
-    *holds.entry(device).or_default() += 1;
-    // A library may have reset it, or dropped the last hold.
-    if let Some(earlier) = primary_of(device).filter(|known| known.has_been_replaced()) {
-        earlier.end_if(|| true);
-        forget(&earlier);
+    if let Some(holds) = HOLDS.get(device as usize) {
+        holds.fetch_add(1, Relaxed);
     }
+    notice_ends();
     Ok(())
 }
 
@@ -88,47 +115,76 @@ pub(super) unsafe fn retain(context: *mut usize, device: i32) -> Outcome {
 /// As for `cuDevicePrimaryCtxRelease`.
 pub(super) unsafe fn release(device: i32) -> Outcome {
     let driver = runtime::driver()?;
-    let mut all_holds = HOLDS.lock();
     // SAFETY: the caller's own call.
-    let call = || unsafe { driver.cuDevicePrimaryCtxRelease_v2(device) };
-    let holds = all_holds.entry(device).or_default();
-    if *holds > 1 {
-        call()?;
-    } else {
+    release_by(device, || unsafe {
+        driver.cuDevicePrimaryCtxRelease_v2(device)
+    })
+}
+
+/// Makes `call`, which releases the primary context of `device`.
+pub(super) fn release_by(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
+    runtime::driver()?;
+    let holds = HOLDS.get(device as usize).ok_or(Status::INVALID_DEVICE)?;
+    let before = holds.fetch_update(Relaxed, Relaxed, |holds| holds.checked_sub(1));
+    // Libraries hold it behind tallow's back, so it may live on even then.
+    if before.unwrap_or(0) <= 1 {
         empty_pinned_cache(device);
-        // Libraries hold it behind tallow's back, so it may live on.
-        let is_active = || driver.primary_context_is_active(device);
-        let has_ended = || is_active().or_else(|_| is_active()) == Ok(false);
-        end(primary_of(device), call, has_ended)?;
+        release_finished_pages(device);
     }
-    *holds = holds.saturating_sub(1);
-    Ok(())
+    end(device, Ending::Release, call).inspect_err(|_| {
+        holds.fetch_add(u32::from(before.is_ok()), Relaxed);
+    })
 }
 
-/// # Safety
-///
-/// As for `cuDevicePrimaryCtxReset`.
-pub(super) unsafe fn reset(device: i32) -> Outcome {
-    let driver = runtime::driver()?;
-    let _holds = HOLDS.lock();
+/// Makes `call`, which resets the primary context of `device`.
+pub(super) fn reset(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
+    runtime::driver()?;
     empty_pinned_cache(device);
-    // SAFETY: the caller's own call.
-    let call = || unsafe { driver.cuDevicePrimaryCtxReset_v2(device) };
-    end(primary_of(device), call, || true)
+    release_finished_pages(device);
+    end(device, Ending::Destruction, call)
 }
 
+/// Makes `call`, which destroys the context with this handle.
+pub(super) fn destroy(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    destroy_if(handle, call, || true)
+}
+
+/// Makes `call`, which destroys the current context if nobody else is attached to it.
+pub(super) fn detach(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    let driver = runtime::driver()?;
+    destroy_if(handle, call, || driver.current_context() != Ok(handle))
+}
+
+/// Makes `call`, which destroys the green context `green`.
+///
 /// # Safety
 ///
-/// As for `cuCtxDestroy`.
-pub(super) unsafe fn destroy(handle: usize) -> Outcome {
+/// `green` must be valid.
+pub(super) unsafe fn destroy_green(green: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     let driver = runtime::driver()?;
-    let known = CONTEXTS
-        .read()
-        .iter()
-        .find(|context| context.handle() == handle)
-        .cloned();
-    // SAFETY: the caller's own call.
-    end(known, || unsafe { driver.cuCtxDestroy_v2(handle) }, || true)
+    // SAFETY: the caller vouches for the handle, and the call writes only to its output.
+    let handle = output(|out| unsafe { driver.cuCtxFromGreenCtx(out, green) });
+    destroy(handle.unwrap_or(0), call)
+}
+
+fn destroy_if(
+    handle: usize,
+    call: impl FnOnce() -> Outcome,
+    has_ended: impl FnOnce() -> bool,
+) -> Outcome {
+    runtime::driver()?;
+    let Some(context) = known(handle) else {
+        return call();
+    };
+    release_finished_pages(context.device());
+    end(context.device(), Ending::Destruction, || {
+        call()?;
+        // Its handle now leads nowhere, so the driver cannot be asked.
+        if has_ended() {
+            context.note_end();
+        }
+        Ok(())
+    })
 }
 
 /// Its pages would keep the primary context alive, or die with it.
@@ -140,65 +196,52 @@ fn empty_pinned_cache(device: i32) {
     }
 }
 
-fn primary_of(device: i32) -> Option<Arc<Context>> {
+fn card_of(device: i32) -> Option<&'static Card> {
+    Some(&runtime::active()?.opened_gpu(device)?.card)
+}
+
+/// Unmapping takes a context, so what is left until after the last one has to start another.
+fn release_finished_pages(device: i32) {
+    if let Some(card) = card_of(device).filter(|_| !on_device(device).is_empty()) {
+        card.clear(Patience::Brief);
+    }
+}
+
+/// Makes `call`, which may end a context of `device`.
+fn end(device: i32, ending: Ending, call: impl FnOnce() -> Outcome) -> Outcome {
+    let outcome = gate::while_closed(device, ending, call);
     on_device(device)
-        .into_iter()
-        .find(|context| context.is_primary())
-}
-
-fn card_of(context: &Context) -> Option<&'static Card> {
-    Some(&runtime::active()?.opened_gpu(context.device())?.card)
-}
-
-/// Makes `call`, which may end `context`.
-fn end(
-    context: Option<Arc<Context>>,
-    call: impl FnOnce() -> Outcome,
-    has_ended: impl FnOnce() -> bool,
-) -> Outcome {
-    let Some(context) = context else {
-        return call();
-    };
-    if let Some(card) = card_of(&context) {
-        // Its fences will count as passed from now on, so they must have.
-        if !capture::may_be_under_way() {
-            let _ = context.synchronize();
-        }
-        if let Err(status) = card.empty(None, 0) {
-            log::debug!(
-                "GPU {} keeps its cache past its context: {status}",
-                context.device()
-            );
-        }
-    }
-    events::destroy_spares(&context);
-
-    let mut outcome = Ok(());
-    context.end_by(|| {
-        outcome = call();
-        outcome.is_ok() && has_ended()
-    });
-    if context.has_ended() {
-        forget(&context);
-    }
+        .iter()
+        .for_each(|context| _ = is_alive(context));
     outcome
 }
 
-/// Forgets all that has died with `context`.
+/// Forgets all that has died with the contexts that have ended, and gives their idle pages back.
+fn forget_ended() {
+    let forgetting = FORGETTING.lock();
+    let mut ended = CONTEXTS.read().clone();
+    ended.retain(|context| context.has_ended());
+    for context in &ended {
+        forget(context);
+        CONTEXTS
+            .write()
+            .retain(|known| !Arc::ptr_eq(known, context));
+    }
+    drop(forgetting);
+    for card in ended.iter().filter_map(|context| card_of(context.device())) {
+        card.clear(Patience::None);
+    }
+}
+
 fn forget(context: &Context) {
-    CONTEXTS.write().retain(|known| !known.has_ended());
     events::forget(context);
     streams::forget_ended();
     let pinned = runtime::pinned_if_opened(context.device());
     if let Some(pinned) = pinned.filter(|_| context.is_primary()) {
         pinned.forget_pages();
     }
-    if let Some(card) = card_of(context) {
-        if context.is_primary() {
-            card.forget_unmapped_pages();
-        }
-        if on_device(context.device()).is_empty() {
-            forward::forget(card);
-        }
+    let is_last = (on_device(context.device()).iter()).all(|context| context.has_ended());
+    if let Some(card) = card_of(context.device()).filter(|_| is_last) {
+        forward::forget(card);
     }
 }

@@ -130,8 +130,4 @@ impl Fence for Term {
     fn wait(&self) -> Outcome {
         Ok(())
     }
-
-    fn event(&self) -> Option<usize> {
-        None
-    }
 }

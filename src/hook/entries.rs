@@ -4,11 +4,17 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use once_cell::race::OnceBox;
+
 use super::captures::Target;
-use super::{allocate, captures, contexts, driver_pools, events, forward, peers, streams, waits};
+use super::cudart::{self, Function};
+use super::{
+    allocate, captures, contexts, driver_pools, events, forward, graph_pool, peers, pointers, room,
+    runtime, streams, waits,
+};
 use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM};
 use crate::backend::{Outcome, Status};
-use crate::shim::EntryPoint;
+use crate::shim::{self, EntryPoint};
 
 /// Calls `$callback!` with an item `fn NAME(ARGUMENT: TYPE, ..) = BODY;` for each entry point.
 /// Each returns a `u32`. The bodies mean something only inside tallow.
@@ -16,99 +22,291 @@ use crate::shim::EntryPoint;
 #[macro_export]
 macro_rules! for_each_entry_point {
     ($($callback:ident)::+) => {
-        $($callback)::+! {
+        $crate::__expand_entry_points! {
+            [$($callback)::+]
+
+            // These may take device memory, and need nothing from tallow but room. Each of their
+            // arguments is passed as one machine word, whatever its type.
+            takers {
+                (a: usize) cuFuncLoad cuLaunch;
+                (a: usize, b: usize)
+                    cuArrayCreate_v2 cuArray3DCreate_v2 cuCtxSetLimit cuGraphUpload cuGraphUpload_ptsz
+                    cuKernelGetFunction cuLibraryGetModule cuModuleLoad cuModuleLoadData
+                    cuModuleLoadFatBinary cuMulticastCreate;
+                (a: usize, b: usize, c: usize)
+                    cuCtxCreate_v2 cuFuncGetAttribute cuFuncSetAttribute cuGraphExecUpdate_v2
+                    cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuMemAllocManaged
+                    cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMipmappedArrayCreate cuModuleGetFunction;
+                (a: usize, b: usize, c: usize, d: usize)
+                    cuCtxCreate_v4 cuGraphExecUpdate cuGreenCtxCreate cuGreenCtxStreamCreate
+                    cuKernelGetAttribute cuKernelSetAttribute cuLaunchGridAsync cuLaunchKernelEx
+                    cuLaunchKernelEx_ptsz cuLibraryGetGlobal cuLibraryGetManaged cuMemCreate
+                    cuMemSetAccess cuModuleGetGlobal_v2;
+                (a: usize, b: usize, c: usize, d: usize, e: usize)
+                    cuCtxCreate_v3 cuMemAddressReserve cuMemMap cuModuleLoadDataEx;
+                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize)
+                    cuLibraryLoadData cuLibraryLoadFromFile;
+                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize, i: usize, j: usize)
+                    cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz;
+                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize, i: usize, j: usize, k: usize)
+                    cuLaunchKernel cuLaunchKernel_ptsz;
+            }
+
             fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) =
                 allocate::allocate(address, bytes, plain(stream));
             fn cuMemAllocAsync_ptsz(address: *mut u64, bytes: usize, stream: usize) =
                 allocate::allocate(address, bytes, ptsz(stream));
+            fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: usize, stream: usize) =
+                allocate::allocate_from(pool, address, bytes, plain(stream));
+            fn cuMemAllocFromPoolAsync_ptsz(address: *mut u64, bytes: usize, pool: usize, stream: usize) =
+                allocate::allocate_from(pool, address, bytes, ptsz(stream));
             fn cuMemFreeAsync(address: u64, stream: usize) = allocate::free(address, plain(stream));
             fn cuMemFreeAsync_ptsz(address: u64, stream: usize) = allocate::free(address, ptsz(stream));
             fn cuMemAlloc_v2(address: *mut u64, bytes: usize) = forward::allocate_plainly(address, bytes);
+            fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize, element: u32) =
+                forward::allocate_by(address, width.saturating_mul(height), None, || {
+                    original!(cuMemAllocPitch_v2(address, pitch, width, height, element))
+                });
             fn cuMemFree_v2(address: u64) = allocate::free_plainly(address);
-            fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) = forward::memory_info(free, total);
+            fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) = driver_pools::memory_info(free, total);
 
-            fn cuDeviceSetMemPool(device: i32, pool: usize) = driver_pools::set_current(device, pool);
-            fn cuMemPoolDestroy(pool: usize) = driver_pools::destroy(pool);
+            fn cudaFree(address: u64) =
+                allocate::free_for_runtime(address, None, || cudart::call(Function::Free, [address as usize]));
+            fn cudaFreeAsync(address: u64, stream: usize) =
+                allocate::free_for_runtime(address, Some(plain(stream)), || {
+                    cudart::call(Function::FreeAsync, [address as usize, stream])
+                });
+            fn cudaFreeAsync_ptsz(address: u64, stream: usize) =
+                allocate::free_for_runtime(address, Some(ptsz(stream)), || {
+                    cudart::call(Function::FreeAsync, [address as usize, ptsz(stream)])
+                });
+
+            fn cuMemGetAddressRange_v2(start: *mut u64, bytes: *mut usize, address: u64) =
+                original!(cuMemGetAddressRange_v2(start, bytes, address))
+                    .map(|()| pointers::correct_range(start, bytes, address));
+            fn cuPointerGetAttribute(value: *mut ::std::ffi::c_void, attribute: u32, address: u64) =
+                original!(cuPointerGetAttribute(value, attribute, address))
+                    .map(|()| pointers::correct_attributes(1, &attribute, &value, address));
+            fn cuPointerGetAttributes(
+                count: u32, attributes: *const u32, values: *const *mut ::std::ffi::c_void, address: u64
+            ) = original!(cuPointerGetAttributes(count, attributes, values, address))
+                    .map(|()| pointers::correct_attributes(count, attributes, values, address));
+
+            fn cuMemPoolCreate(pool: *mut usize, properties: *const ::std::ffi::c_void) =
+                original!(cuMemPoolCreate(pool, properties)).map(|()| driver_pools::note_created(*pool, properties));
+            fn cuMemPoolDestroy(pool: usize) =
+                driver_pools::destroy(pool, || original!(cuMemPoolDestroy(pool)));
+            fn cuDeviceSetMemPool(device: i32, pool: usize) =
+                driver_pools::set_current(Some(device), pool, || original!(cuDeviceSetMemPool(device, pool)));
+            fn cuMemSetMemPool(location: *const ::std::ffi::c_void, kind: u32, pool: usize) =
+                driver_pools::set_current(driver_pools::device_at(location, kind), pool, || {
+                    original!(cuMemSetMemPool(location, kind, pool))
+                });
             fn cuMemPoolTrimTo(pool: usize, keep: usize) = driver_pools::trim(pool, keep);
             fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut ::std::ffi::c_void) =
                 driver_pools::get_attribute(pool, attribute, value);
             fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut ::std::ffi::c_void) =
                 driver_pools::set_attribute(pool, attribute, value);
+
             fn cuMemPoolSetAccess(pool: usize, changes: *const ::std::ffi::c_void, count: usize) =
                 peers::set_pool_access(pool, changes, count);
             fn cuCtxEnablePeerAccess(peer: usize, flags: u32) = peers::enable(peer, flags);
+            fn cuMemcpy(to: u64, from: u64, bytes: usize) =
+                peers::copy(to, from, bytes, LEGACY_STREAM, || original!(cuMemcpy(to, from, bytes)));
+            fn cuMemcpy_ptds(to: u64, from: u64, bytes: usize) =
+                peers::copy(to, from, bytes, PER_THREAD_STREAM, || original!(cuMemcpy_ptds(to, from, bytes)));
+            fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) =
+                peers::copy(to, from, bytes, LEGACY_STREAM, || original!(cuMemcpyDtoD_v2(to, from, bytes)));
+            fn cuMemcpyDtoD_v2_ptds(to: u64, from: u64, bytes: usize) =
+                peers::copy(to, from, bytes, PER_THREAD_STREAM, || original!(cuMemcpyDtoD_v2_ptds(to, from, bytes)));
+            fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: usize) =
+                peers::copy(to, from, bytes, plain(stream), || original!(cuMemcpyAsync(to, from, bytes, stream)));
+            fn cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: usize) =
+                peers::copy(to, from, bytes, ptsz(stream), || original!(cuMemcpyAsync_ptsz(to, from, bytes, stream)));
+            fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) =
+                peers::copy(to, from, bytes, plain(stream), || original!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)));
+            fn cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, bytes: usize, stream: usize) =
+                peers::copy(to, from, bytes, ptsz(stream), || original!(cuMemcpyDtoDAsync_v2_ptsz(to, from, bytes, stream)));
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
-                streams::create(stream, |driver| driver.cuStreamCreate(stream, flags));
+                streams::create(stream, || with_room!(cuStreamCreate(stream, flags)));
             fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32) =
-                streams::create(stream, |driver| driver.cuStreamCreateWithPriority(stream, flags, priority));
-            fn cuStreamDestroy_v2(stream: usize) = streams::destroy(stream);
+                streams::create(stream, || with_room!(cuStreamCreateWithPriority(stream, flags, priority)));
+            fn cuStreamDestroy(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy(stream)));
+            fn cuStreamDestroy_v2(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy_v2(stream)));
 
-            fn cuCtxSynchronize() = waits::on_context();
-            fn cuStreamSynchronize(stream: usize) = waits::on_stream(plain(stream));
-            fn cuStreamSynchronize_ptsz(stream: usize) = waits::on_stream(ptsz(stream));
+            fn cuCtxSynchronize() = waits::on_context(0, || original!(cuCtxSynchronize()));
+            fn cuCtxSynchronize_v2(context: usize) = waits::on_context(context, || original!(cuCtxSynchronize_v2(context)));
+            fn cuStreamSynchronize(stream: usize) = waits::on_stream(plain(stream), || original!(cuStreamSynchronize(stream)));
+            fn cuStreamSynchronize_ptsz(stream: usize) =
+                waits::on_stream(ptsz(stream), || original!(cuStreamSynchronize_ptsz(stream)));
+            fn cuEventSynchronize(event: usize) = waits::on_event(|| original!(cuEventSynchronize(event)));
             fn cuMemcpyDtoHAsync_v2(host: *mut ::std::ffi::c_void, address: u64, bytes: usize, stream: usize) =
-                waits::read_back(host, address, bytes, plain(stream));
+                waits::read_back(plain(stream), || original!(cuMemcpyDtoHAsync_v2(host, address, bytes, stream)));
             fn cuMemcpyDtoHAsync_v2_ptsz(host: *mut ::std::ffi::c_void, address: u64, bytes: usize, stream: usize) =
-                waits::read_back(host, address, bytes, ptsz(stream));
+                waits::read_back(ptsz(stream), || original!(cuMemcpyDtoHAsync_v2_ptsz(host, address, bytes, stream)));
+            fn cuMemcpyDtoH_v2(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
+                waits::read_back(LEGACY_STREAM, || original!(cuMemcpyDtoH_v2(host, address, bytes)));
+            fn cuMemcpyDtoH_v2_ptds(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
+                waits::read_back(PER_THREAD_STREAM, || original!(cuMemcpyDtoH_v2_ptds(host, address, bytes)));
 
-            fn cuEventCreate(event: *mut usize, flags: u32) = events::create(event, flags);
-            fn cuEventDestroy_v2(event: usize) = events::destroy(event);
-            fn cuEventRecord(event: usize, stream: usize) = events::spend(event)?.cuEventRecord(event, stream);
+            fn cuEventCreate(event: *mut usize, flags: u32) =
+                events::create(event, flags, || with_room!(cuEventCreate(event, flags)));
+            fn cuEventDestroy(event: usize) = events::destroy(event, || original!(cuEventDestroy(event)));
+            fn cuEventDestroy_v2(event: usize) = events::destroy(event, || original!(cuEventDestroy_v2(event)));
+            fn cuEventRecord(event: usize, stream: usize) = events::record(event, || original!(cuEventRecord(event, stream)));
             fn cuEventRecord_ptsz(event: usize, stream: usize) =
-                events::spend(event)?.cuEventRecord(event, ptsz(stream));
+                events::record(event, || original!(cuEventRecord_ptsz(event, stream)));
             fn cuEventRecordWithFlags(event: usize, stream: usize, flags: u32) =
-                events::spend(event)?.cuEventRecordWithFlags(event, stream, flags);
+                events::record(event, || original!(cuEventRecordWithFlags(event, stream, flags)));
             fn cuEventRecordWithFlags_ptsz(event: usize, stream: usize, flags: u32) =
-                events::spend(event)?.cuEventRecordWithFlags(event, ptsz(stream), flags);
-            fn cuCtxRecordEvent(context: usize, event: usize) = events::spend(event)?.cuCtxRecordEvent(context, event);
+                events::record(event, || original!(cuEventRecordWithFlags_ptsz(event, stream, flags)));
+            fn cuCtxRecordEvent(context: usize, event: usize) =
+                events::record(event, || original!(cuCtxRecordEvent(context, event)));
+            fn cuGreenCtxRecordEvent(context: usize, event: usize) =
+                events::record(event, || original!(cuGreenCtxRecordEvent(context, event)));
 
+            fn cuStreamBeginCapture(stream: usize) =
+                captures::begin(plain(stream), Target::New, || original!(cuStreamBeginCapture(stream)));
+            fn cuStreamBeginCapture_ptsz(stream: usize) =
+                captures::begin(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_ptsz(stream)));
             fn cuStreamBeginCapture_v2(stream: usize, mode: u32) =
-                captures::begin(plain(stream), Target::New, |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
+                captures::begin(plain(stream), Target::New, || original!(cuStreamBeginCapture_v2(stream, mode)));
             fn cuStreamBeginCapture_v2_ptsz(stream: usize, mode: u32) =
-                captures::begin(ptsz(stream), Target::New, |driver, stream| driver.cuStreamBeginCapture_v2(stream, mode));
+                captures::begin(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_v2_ptsz(stream, mode)));
             fn cuStreamBeginCaptureToGraph(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(plain(stream), Target::Given, |driver, stream| {
-                driver.cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode)
+            ) = captures::begin(plain(stream), Target::Given, || {
+                original!(cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode))
             });
             fn cuStreamBeginCaptureToGraph_ptsz(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(ptsz(stream), Target::Given, |driver, stream| {
-                driver.cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode)
+            ) = captures::begin(ptsz(stream), Target::Given, || {
+                original!(cuStreamBeginCaptureToGraph_ptsz(stream, graph, nodes, edges, count, mode))
             });
             fn cuStreamEndCapture(stream: usize, graph: *mut usize) = captures::end(plain(stream), graph);
             fn cuStreamEndCapture_ptsz(stream: usize, graph: *mut usize) = captures::end(ptsz(stream), graph);
-            fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64) =
-                captures::make_way()?.cuGraphInstantiateWithFlags(executable, graph, flags);
-            fn cuGraphInstantiateWithParams(executable: *mut usize, graph: usize, parameters: *mut ::std::ffi::c_void) =
-                captures::make_way()?.cuGraphInstantiateWithParams(executable, graph, parameters);
 
-            fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) = contexts::retain(context, device);
+            fn cuGraphInstantiate(executable: usize, graph: usize, node: usize, log: usize, length: usize) =
+                captures::instantiate(|| with_room!(cuGraphInstantiate(executable, graph, node, log, length)));
+            fn cuGraphInstantiate_v2(executable: usize, graph: usize, node: usize, log: usize, length: usize) =
+                captures::instantiate(|| with_room!(cuGraphInstantiate_v2(executable, graph, node, log, length)));
+            fn cuGraphInstantiateWithFlags(executable: usize, graph: usize, flags: u64) =
+                captures::instantiate(|| with_room!(cuGraphInstantiateWithFlags(executable, graph, flags)));
+            fn cuGraphInstantiateWithParams(executable: usize, graph: usize, parameters: usize) =
+                captures::instantiate(|| with_room!(cuGraphInstantiateWithParams(executable, graph, parameters)));
+            fn cuGraphInstantiateWithParams_ptsz(executable: usize, graph: usize, parameters: usize) =
+                captures::instantiate(|| with_room!(cuGraphInstantiateWithParams_ptsz(executable, graph, parameters)));
+            fn cuGraphLaunch(executable: usize, stream: usize) = with_room!(cuGraphLaunch(executable, stream))
+                .map(|()| graph_pool::note_launch(executable, plain(stream)));
+            fn cuGraphLaunch_ptsz(executable: usize, stream: usize) = with_room!(cuGraphLaunch_ptsz(executable, stream))
+                .map(|()| graph_pool::note_launch(executable, ptsz(stream)));
+            fn cuGraphExecDestroy(executable: usize) =
+                graph_pool::destroy(executable, || original!(cuGraphExecDestroy(executable)));
+
+            fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) =
+                contexts::retain(context, device);
+            fn cuDevicePrimaryCtxRelease(device: i32) =
+                contexts::release_by(device, || original!(cuDevicePrimaryCtxRelease(device)));
             fn cuDevicePrimaryCtxRelease_v2(device: i32) = contexts::release(device);
-            fn cuDevicePrimaryCtxReset_v2(device: i32) = contexts::reset(device);
-            fn cuCtxDestroy_v2(context: usize) = contexts::destroy(context);
+            fn cuDevicePrimaryCtxReset(device: i32) = contexts::reset(device, || original!(cuDevicePrimaryCtxReset(device)));
+            fn cuDevicePrimaryCtxReset_v2(device: i32) = contexts::reset(device, || original!(cuDevicePrimaryCtxReset_v2(device)));
+            fn cuCtxDestroy(context: usize) = contexts::destroy(context, || original!(cuCtxDestroy(context)));
+            fn cuCtxDestroy_v2(context: usize) = contexts::destroy(context, || original!(cuCtxDestroy_v2(context)));
+            fn cuCtxDetach(context: usize) = contexts::detach(context, || original!(cuCtxDetach(context)));
+            fn cuGreenCtxDestroy(green: usize) = contexts::destroy_green(green, || original!(cuGreenCtxDestroy(green)));
         }
     };
 }
 
-macro_rules! define_entry_points {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) = $body:expr;)*) => {
-        $(
-            /// Stands in for the driver's function of this name.
-            ///
-            /// # Safety
-            ///
-            /// As for the driver's.
-            #[allow(non_snake_case)]
-            pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-                // SAFETY: each body needs no more of its arguments than the driver would.
-                #[allow(unused_unsafe)]
-                at_the_boundary(|| unsafe { $body })
-            }
-        )*
+/// Like [`for_each_entry_point!`], for the functions of the CUDA runtime that only `link!` takes
+/// over. Under the preload library the runtime comes to the entry points by itself.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __for_each_runtime_function {
+    ($($callback:ident)::+) => {
+        $($callback)::+! {
+            fn cudaMalloc(address: usize, bytes: usize) = cudart::with_room(Function::Malloc, [address, bytes]);
+            fn cudaMallocPitch(address: usize, pitch: usize, width: usize, height: usize) =
+                cudart::with_room(Function::MallocPitch, [address, pitch, width, height]);
+            fn cudaMallocAsync(address: usize, bytes: usize, stream: usize) =
+                cudart::with_room(Function::MallocAsync, [address, bytes, stream]);
+            fn cudaMallocAsync_ptsz(address: usize, bytes: usize, stream: usize) =
+                cudart::with_room(Function::MallocAsync, [address, bytes, ptsz(stream)]);
+            fn cudaMemGetInfo(free: *mut usize, total: *mut usize) =
+                cudart::call(Function::MemGetInfo, [free as usize, total as usize])
+                    .and_then(|()| driver_pools::memory_info(free, total));
+            fn cudaDeviceSynchronize() = waits::on_context(0, || cudart::call(Function::DeviceSynchronize, []));
+            fn cudaStreamSynchronize(stream: usize) =
+                waits::on_stream(plain(stream), || cudart::call(Function::StreamSynchronize, [stream]));
+            fn cudaStreamSynchronize_ptsz(stream: usize) =
+                waits::on_stream(ptsz(stream), || cudart::call(Function::StreamSynchronize, [ptsz(stream)]));
+            fn cudaStreamDestroy(stream: usize) =
+                streams::destroy(stream, || cudart::call(Function::StreamDestroy, [stream]));
+            fn cudaDeviceReset() = cudart::call(Function::DeviceReset, []).map(|()| contexts::notice_ends());
+        }
+    };
+}
 
-        /// The name and address of each driver function that tallow takes over.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __expand_entry_points {
+    ([$($callback:ident)::+] takers { $($arguments:tt $($name:ident)+;)* } $($others:tt)*) => {
+        $($callback)::+! {
+            $($(fn $name $arguments = with_room!($name $arguments);)+)*
+            $($others)*
+        }
+    };
+}
+
+/// Calls the driver's own function of an entry point's name.
+macro_rules! original {
+    ($name:ident($($argument:ident $(: $type:ty)?),*)) => {
+        original(Entry::$name).and_then(|address| {
+            let function: unsafe extern "C" fn($(inferred!($argument)),*) -> u32 = std::mem::transmute(address);
+            Status::check(function($($argument),*))
+        })
+    };
+}
+
+macro_rules! inferred {
+    ($argument:ident) => {
+        _
+    };
+}
+
+/// Like [`original!`], with the cache giving way if the call runs out of memory.
+macro_rules! with_room {
+    ($($call:tt)*) => {
+        room::with_room(|| original!($($call)*))
+    };
+}
+
+macro_rules! define_functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) = $body:expr;)*) => {$(
+        /// Stands in for CUDA's function of this name.
+        ///
+        /// # Safety
+        ///
+        /// As for CUDA's.
+        #[allow(non_snake_case, clippy::too_many_arguments, clippy::missing_transmute_annotations)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            // SAFETY: each body needs no more of its arguments than CUDA would.
+            #[allow(unused_unsafe)]
+            at_the_boundary(|| unsafe { $body })
+        }
+    )*};
+}
+
+macro_rules! define_table {
+    ($(fn $name:ident $arguments:tt = $body:expr;)*) => {
+        /// A position in [`entry_points`].
+        #[allow(non_camel_case_types, dead_code)]
+        enum Entry {
+            $($name,)*
+        }
+
+        /// The name and address of each function that tallow takes over.
         pub fn entry_points() -> &'static [EntryPoint] {
             static TABLE: std::sync::LazyLock<Vec<EntryPoint>> = std::sync::LazyLock::new(|| {
                 vec![$(($crate::__c_name!($name), $name as *const () as usize)),*]
@@ -118,7 +316,18 @@ macro_rules! define_entry_points {
     };
 }
 
-for_each_entry_point!(define_entry_points);
+for_each_entry_point!(define_functions);
+for_each_entry_point!(define_table);
+__for_each_runtime_function!(define_functions);
+
+/// All are looked up at once, since each lookup may have to wait for the dynamic loader.
+fn original(entry: Entry) -> Outcome<usize> {
+    static ORIGINALS: OnceBox<Vec<Option<usize>>> = OnceBox::new();
+    runtime::driver()?;
+    let find = |&(name, _): &EntryPoint| shim::driver_symbol(name);
+    let originals = ORIGINALS.get_or_init(|| Box::new(entry_points().iter().map(find).collect()));
+    originals[entry as usize].ok_or(Status::NOT_SUPPORTED)
+}
 
 #[inline(always)]
 fn at_the_boundary(call: impl FnOnce() -> Outcome) -> u32 {

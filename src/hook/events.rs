@@ -3,7 +3,8 @@
 //! cudarc makes two events for each tensor and, unless the program has several streams, destroys
 //! them unused: four of a tensor's six costly driver calls. An event that was never recorded cannot
 //! be told from a new one, so handing it out again changes no ordering. A recorded one would make
-//! its next owner wait for old work, so it goes to the driver.
+//! its next owner wait for old work, so it goes to the driver. Since an event can be recorded
+//! behind tallow's back, this is done only where the settings ask for it.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +14,8 @@ use std::hash::{BuildHasherDefault, DefaultHasher};
 use cudarc::driver::sys::CUevent_flags;
 
 use super::{contexts, runtime};
-use crate::backend::cuda::{Context, Driver};
-use crate::backend::{Outcome, Status};
+use crate::backend::Outcome;
+use crate::backend::cuda::Context;
 use crate::sync::Mutex;
 
 const RECYCLABLE: u32 = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
@@ -27,10 +28,10 @@ static EVENTS: Mutex<Events> = Mutex::new(Events {
 });
 
 struct Events {
-    /// The context of each event that the program holds and has not recorded.
-    unrecorded: HashMap<usize, usize, BuildHasherDefault<DefaultHasher>>,
-    /// By context.
-    spares: BTreeMap<usize, Vec<usize>>,
+    /// The id of the context of each event that the program holds and has not recorded.
+    unrecorded: HashMap<usize, u64, BuildHasherDefault<DefaultHasher>>,
+    /// By the id of their context.
+    spares: BTreeMap<u64, Vec<usize>>,
 }
 
 fn is_on() -> bool {
@@ -39,15 +40,19 @@ fn is_on() -> bool {
 
 /// # Safety
 ///
-/// As for `cuEventCreate`.
-pub(super) unsafe fn create(event: *mut usize, flags: u32) -> Outcome {
+/// `call` must be `cuEventCreate` with these arguments.
+pub(super) unsafe fn create(
+    event: *mut usize,
+    flags: u32,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
     let driver = runtime::driver()?;
-    // SAFETY: the caller's own call.
-    let call = || unsafe { driver.cuEventCreate(event, flags) };
     if flags != RECYCLABLE || event.is_null() || !is_on() {
         return call();
     }
-    let context = driver.current_context()?;
+    let Ok(context) = driver.current_context_id() else {
+        return call();
+    };
     let mut events = EVENTS.lock();
     if let Some(spare) = events.spares.get_mut(&context).and_then(Vec::pop) {
         events.unrecorded.insert(spare, context);
@@ -58,18 +63,15 @@ pub(super) unsafe fn create(event: *mut usize, flags: u32) -> Outcome {
     drop(events);
     call()?;
     // Only a context that is known is followed to its end.
-    if let Ok(Some(_)) = contexts::find(driver, context) {
+    if let Ok(Some(_)) = contexts::current(driver) {
         // SAFETY: the call has written the handle.
         EVENTS.lock().unrecorded.insert(unsafe { *event }, context);
     }
     Ok(())
 }
 
-/// # Safety
-///
-/// As for `cuEventDestroy`.
-pub(super) unsafe fn destroy(event: usize) -> Outcome {
-    let driver = runtime::driver()?;
+/// Makes `call`, which destroys `event`, unless that can serve again.
+pub(super) fn destroy(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     if is_on() {
         let mut events = EVENTS.lock();
         if let Some(context) = events.unrecorded.remove(&event) {
@@ -80,31 +82,20 @@ pub(super) unsafe fn destroy(event: usize) -> Outcome {
             }
         }
     }
-    // SAFETY: the caller's own call.
-    unsafe { driver.cuEventDestroy_v2(event) }
+    call()
 }
 
-/// To be called before `event` is recorded.
-pub(super) fn spend(event: usize) -> Result<&'static Driver, Status> {
-    let driver = runtime::driver()?;
+/// Makes `call`, which records `event`.
+pub(super) fn record(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     if is_on() {
         EVENTS.lock().unrecorded.remove(&event);
     }
-    Ok(driver)
-}
-
-/// To be called before `context` may end.
-pub(super) fn destroy_spares(context: &Context) {
-    let spares = EVENTS.lock().spares.remove(&context.handle());
-    // SAFETY: the events were made in this context, and the program has let go of them.
-    unsafe { context.destroy_events(spares.unwrap_or_default()) };
+    call()
 }
 
 /// To be called after `context` has ended.
 pub(super) fn forget(context: &Context) {
     let mut events = EVENTS.lock();
-    events.spares.remove(&context.handle());
-    events
-        .unrecorded
-        .retain(|_, owner| *owner != context.handle());
+    events.spares.remove(&context.id());
+    events.unrecorded.retain(|_, owner| *owner != context.id());
 }

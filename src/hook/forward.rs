@@ -8,8 +8,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::foreign_blocks::{self, ForeignBlocks};
-use super::runtime::{self, Runtime};
-use super::{choice, observe, route, streams};
+use super::{choice, observe, route, runtime, streams};
 use crate::backend::cuda::capture;
 use crate::backend::{Outcome, Status};
 use crate::heap::Block;
@@ -69,37 +68,51 @@ pub(super) unsafe fn allocate_plainly(address: *mut u64, bytes: usize) -> Outcom
     }
     // SAFETY: the caller's own call.
     let call = || unsafe { driver.cuMemAlloc_v2(address, bytes) };
-    match runtime::active() {
-        // SAFETY: the call writes the address.
-        Some(runtime) => unsafe { allocate(runtime, address, bytes, None, call) },
-        // SAFETY: likewise.
-        None => unsafe { observe::allocate(address, bytes, None, call) },
-    }
+    // SAFETY: the call writes the address.
+    unsafe { allocate_by(address, bytes, None, call) }
 }
 
+/// Makes `call`, which allocates on `stream`, or plainly.
+///
 /// # Safety
 ///
 /// `call` must write to `address` when it succeeds, and `stream` must be valid.
-pub(super) unsafe fn allocate(
-    runtime: &'static Runtime,
+pub(super) unsafe fn allocate_by(
     address: *mut u64,
     bytes: usize,
     stream: Option<usize>,
     call: impl Fn() -> Outcome,
 ) -> Outcome {
+    // SAFETY: the caller vouches for all.
+    unsafe {
+        let device = streams::device_of(runtime::driver()?, stream);
+        allocate_on(device.unwrap_or(-1), address, bytes, stream, call)
+    }
+}
+
+/// Like [`allocate_by`], for memory of `device`.
+///
+/// # Safety
+///
+/// As for [`allocate_by`].
+pub(super) unsafe fn allocate_on(
+    device: i32,
+    address: *mut u64,
+    bytes: usize,
+    stream: Option<usize>,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
+    let Some(runtime) = runtime::active() else {
+        // SAFETY: the caller vouches for all.
+        return unsafe { observe::allocate(address, bytes, stream, call) };
+    };
     count_allocation();
     let (driver, bytes) = (runtime.driver, bytes as u64);
-    // SAFETY: the caller vouches for the stream.
-    let device = unsafe { streams::device_of(driver, stream) };
     // A graph's memory is not taken now, and its free may never come through here.
     // SAFETY: the caller vouches for the stream.
     let is_captured = stream.is_some_and(|stream| unsafe { capture::is_capturing(driver, stream) });
-    let gpu = device.and_then(|device| runtime.gpu(device));
-    let Some(card) = gpu
-        .ok()
-        .map(|gpu| &gpu.card)
-        .filter(|_| bytes > 0 && !is_captured)
-    else {
+    let card = runtime.gpu(device).ok().map(|gpu| &gpu.card);
+    let Some(card) = card.filter(|_| bytes > 0 && !is_captured) else {
         return call();
     };
     let note_refusal = |status: &Status| {
@@ -112,7 +125,7 @@ pub(super) unsafe fn allocate(
     }
     let attempt = || {
         // SAFETY: the call writes the address.
-        let outcome = unsafe { allocate_on(card, address, bytes, &call) };
+        let outcome = unsafe { allocate_counted(card, address, bytes, &call) };
         Some(outcome).filter(|&outcome| outcome != Err(Status::OUT_OF_MEMORY))
     };
     let outcome = card.with_relief(card.default_pool(), bytes, attempt);
@@ -124,7 +137,7 @@ pub(super) unsafe fn allocate(
 /// # Safety
 ///
 /// `call` must write to `address` when it succeeds.
-unsafe fn allocate_on(
+unsafe fn allocate_counted(
     card: &'static Card,
     address: *mut u64,
     bytes: u64,
@@ -139,14 +152,18 @@ unsafe fn allocate_on(
         card.memory_info()
             .is_ok_and(|info| bytes <= info.free + info.cached.current)
     };
-    let outcome = match call() {
-        Err(Status::OUT_OF_MEMORY) if could_fit() => {
+    let mut outcome = call();
+    for patience in Patience::BEFORE_FAILING {
+        if outcome == Err(Status::OUT_OF_MEMORY) && could_fit() {
             // Even if nothing goes now: another thread may just have trimmed.
-            let _ = card.make_way(bytes, Patience::Full);
-            call()
+            match patience {
+                Patience::None => drop(card.make_way(bytes, patience)),
+                // It may be addresses that are lacking, which only whole reservations give back.
+                _ => card.give_way(0, patience),
+            }
+            outcome = call();
         }
-        outcome => outcome,
-    };
+    }
     if outcome.is_err() {
         card.dismiss_outside(bytes);
         return outcome;
@@ -162,6 +179,7 @@ unsafe fn allocate_on(
     if let Some((card, earlier)) = BLOCKS.lock().insert(block.address, (card, block)) {
         card.dismiss_outside(earlier.size);
     }
+    card.keep_headroom();
     outcome
 }
 
@@ -172,9 +190,6 @@ pub(super) fn free(address: u64, stream: Option<usize>, call: impl FnOnce() -> O
         return call();
     }
     count_free();
-    if address == 0 {
-        return Ok(());
-    }
     // Removed first: the driver may give the address to another thread at once.
     let block = BLOCKS.lock().remove(&address);
     let outcome = call();
@@ -192,28 +207,4 @@ pub(super) fn forget(card: &Card) {
     for (_, (_, block)) in blocks.extract_if(.., |_, (owner, _)| std::ptr::eq(*owner, card)) {
         card.dismiss_outside(block.size);
     }
-}
-
-/// Answers with what the program can really get: idle pages count as free, and the limit binds.
-///
-/// # Safety
-///
-/// As for `cuMemGetInfo`.
-pub(super) unsafe fn memory_info(free: *mut usize, total: *mut usize) -> Outcome {
-    let driver = runtime::driver()?;
-    // SAFETY: the caller's own call.
-    unsafe { driver.cuMemGetInfo_v2(free, total) }?;
-    let Some(runtime) = runtime::active() else {
-        return Ok(());
-    };
-    let card = &runtime.gpu(driver.current_device()?)?.card;
-    // SAFETY: the driver has just written to those that are not null.
-    let (free, total) = unsafe { (free.as_mut(), total.as_mut()) };
-    if let Some(free) = free {
-        *free = card.available(*free as u64) as usize;
-    }
-    if let Some(total) = total {
-        *total = card.limit().min(*total as u64) as usize;
-    }
-    Ok(())
 }

@@ -4,27 +4,43 @@
 //! block that one capture frees serves the next at once, and by the pool's usual rule nothing else
 //! gets its page, and no address is unmapped, until that stream has finished: when the last graph
 //! has gone. The streams of one capture run side by side, so each has a lane of its own.
+//!
+//! A program cannot order anything behind a graph that it has destroyed. So while the last launch
+//! of such a graph runs, new captures share nothing with it: they begin a new *generation*.
 
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 
-use super::runtime::Runtime;
+use super::runtime::{self, Runtime};
 use super::{captures, streams};
 use crate::backend::cuda::Driver;
 use crate::backend::cuda::capture::{self, Capture};
 use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
 use crate::heap::Request;
-use crate::pool::{Account, Card, Failure, Lane, Timeline};
+use crate::pool::{Account, Card, Failure, Lane, Ticket, Timeline};
 use crate::sync::Mutex;
 
 static ACCOUNT: LazyLock<Arc<Account>> = LazyLock::new(|| Account::new("graphs"));
-/// By the card's ordinal. No card is called under this lock, since its fences take it.
-static POOLS: Mutex<BTreeMap<usize, GraphPool>> = Mutex::new(BTreeMap::new());
+/// No card is called under this lock, since its fences take it.
+static POOLS: Mutex<Pools> = Mutex::new(Pools {
+    generations: BTreeMap::new(),
+    launches: BTreeMap::new(),
+    orphans: Vec::new(),
+});
+
+struct Pools {
+    /// By the card's ordinal, and the id of the capture that began each. At most one is open.
+    generations: BTreeMap<(usize, u64), Generation>,
+    /// The latest launch of each executable graph, with its card's ordinal.
+    launches: BTreeMap<usize, (usize, Ticket)>,
+    /// Those whose graphs have been destroyed.
+    orphans: Vec<(usize, Ticket)>,
+}
 
 #[derive(Default)]
-struct GraphPool {
+struct Generation {
     /// Those that may still run, by the id of their capture.
     graphs: BTreeMap<u64, Graph>,
     /// The nth serves the nth stream of each capture.
@@ -48,6 +64,43 @@ pub(super) struct Branch {
 
 pub(super) fn is_its_account(pool: &Account) -> bool {
     pool.id() == ACCOUNT.id()
+}
+
+/// To be called after `executable` has been launched on `stream`.
+///
+/// # Safety
+///
+/// `stream` must be valid.
+pub(super) unsafe fn note_launch(executable: usize, stream: usize) {
+    let Some(runtime) = runtime::active().filter(|runtime| runtime.config.graph_pool) else {
+        return;
+    };
+    // SAFETY: the caller vouches for the stream.
+    let launched = unsafe { streams::device_of(runtime.driver, Some(stream)) }.and_then(|device| {
+        // SAFETY: likewise.
+        Ok((
+            device,
+            unsafe { streams::users(runtime.driver, stream, device) }?.pop(),
+        ))
+    });
+    if let Ok((device, Some(stream))) = launched {
+        let launch = stream.ticket();
+        stream.fence();
+        POOLS
+            .lock()
+            .launches
+            .insert(executable, (device as usize, launch));
+    }
+}
+
+/// Makes `call`, which destroys `executable`.
+pub(super) fn destroy(executable: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    if runtime::active().is_some_and(|runtime| runtime.config.graph_pool) {
+        let pools = &mut *POOLS.lock();
+        pools.orphans.retain(|(_, launch)| !launch.is_finished());
+        pools.orphans.extend(pools.launches.remove(&executable));
+    }
+    call()
 }
 
 impl Branch {
@@ -93,11 +146,9 @@ impl Branch {
 
     /// Counts the graph among the pool's, and finds this stream's branch.
     fn enlist(&self, card: &Card) -> (usize, Arc<Timeline>) {
+        let key = self.generation(card);
         let mut pools = POOLS.lock();
-        let pool = pools.entry(card.ordinal()).or_default();
-        if !pool.graphs.contains_key(&self.capture.id) {
-            pool.forget_ended();
-        }
+        let pool = pools.generations.entry(key).or_default();
         let graph = pool.graphs.entry(self.capture.id).or_insert_with(|| Graph {
             // SAFETY: the capture outlasts `self`.
             end: unsafe { self.capture.fence(self.driver) },
@@ -110,9 +161,34 @@ impl Branch {
             graph.streams.len() - 1
         });
         if branch == pool.branches.len() {
-            pool.branches.push(Timeline::new(Launches(card.ordinal())));
+            pool.branches.push(Timeline::new(Launches(key)));
         }
         (branch, Arc::clone(&pool.branches[branch]))
+    }
+
+    /// The key of the capture's generation.
+    fn generation(&self, card: &Card) -> (usize, u64) {
+        let (ordinal, id) = (card.ordinal(), self.capture.id);
+        let mut pools = POOLS.lock();
+        if let Some((&key, _)) = pools.generation_of(ordinal, id) {
+            return key;
+        }
+        let orphans = pools.orphans.extract_if(.., |(card, _)| *card == ordinal);
+        let orphans: Vec<_> = orphans.collect();
+        let mut current = pools
+            .generations
+            .range_mut((ordinal, 0)..=(ordinal, u64::MAX));
+        let Some((&key, current)) = current.rfind(|(_, generation)| generation.is_open()) else {
+            return (ordinal, id);
+        };
+        current.forget_ended();
+        let branches = current.branches.clone();
+        drop(pools);
+        if orphans.iter().all(|(_, launch)| launch.poll()) {
+            return key;
+        }
+        branches.iter().for_each(|branch| branch.close());
+        (ordinal, id)
     }
 
     fn with_graph<T>(
@@ -121,26 +197,47 @@ impl Branch {
         call: impl FnOnce(&mut Graph, &[Arc<Timeline>]) -> T,
     ) -> Option<T> {
         let mut pools = POOLS.lock();
-        let pool = pools.get_mut(&card.ordinal())?;
+        let (_, pool) = pools.generation_of(card.ordinal(), self.capture.id)?;
         Some(call(pool.graphs.get_mut(&self.capture.id)?, &pool.branches))
     }
 }
 
-impl GraphPool {
+impl Pools {
+    fn generation_of(
+        &mut self,
+        card: usize,
+        capture: u64,
+    ) -> Option<(&(usize, u64), &mut Generation)> {
+        let mut generations = self.generations.range_mut((card, 0)..=(card, u64::MAX));
+        generations.find(|(_, generation)| generation.graphs.contains_key(&capture))
+    }
+}
+
+impl Generation {
+    fn is_open(&self) -> bool {
+        !self.branches.iter().any(|branch| branch.is_closed())
+    }
+
     fn forget_ended(&mut self) {
         self.graphs.retain(|_, graph| !graph.end.has_passed());
     }
 }
 
-/// All launches, past and future, of the graphs of the card with this ordinal.
-struct Launches(usize);
+/// All launches, past and future, of the graphs of the generation with this key.
+struct Launches((usize, u64));
 
 impl Stream for Launches {
     fn fence(&self, _: Urgency) -> Option<Arc<dyn Fence>> {
-        let mut pools = POOLS.lock();
-        let pool = pools.get_mut(&self.0)?;
-        pool.forget_ended();
-        pool.graphs.is_empty().then(|| Arc::new(Passed) as _)
+        let generations = &mut POOLS.lock().generations;
+        if let Some(generation) = generations.get_mut(&self.0) {
+            generation.forget_ended();
+            if !generation.graphs.is_empty() {
+                return None;
+            } else if !generation.is_open() {
+                generations.remove(&self.0);
+            }
+        }
+        Some(Arc::new(Passed))
     }
 
     fn wait_for(&self, fence: &dyn Fence) -> Outcome {

@@ -42,6 +42,10 @@ pub(crate) unsafe fn admit(
     Ok(())
 }
 
+pub(super) fn has(address: u64) -> bool {
+    GUESTS.lock().contains_key(&address)
+}
+
 /// `None` if `address` is no guest's. A free without a stream comes after the work has ended.
 ///
 /// # Safety
@@ -49,11 +53,12 @@ pub(crate) unsafe fn admit(
 /// `stream` must be a valid stream.
 pub(super) unsafe fn free(address: u64, stream: Option<usize>) -> Option<Outcome> {
     let mut guest = GUESTS.lock().remove(&address)?;
+    let mut freeing = Vec::new();
     if let Some(stream) = stream {
         // SAFETY: the caller vouches for the stream.
         let find = |driver| unsafe { streams::users(driver, stream, guest.device) };
         match runtime::driver().and_then(find) {
-            Ok(users) => guest.users.extend(users),
+            Ok(users) => freeing = users,
             Err(status) => {
                 // Nothing would tell when its room is safe to use again.
                 GUESTS.lock().insert(address, guest);
@@ -61,10 +66,12 @@ pub(super) unsafe fn free(address: u64, stream: Option<usize>) -> Option<Outcome
             }
         }
     }
+    guest.users.extend(freeing.iter().cloned());
     guest.users.sort_by_key(|stream| stream.id());
     guest.users.dedup_by_key(|stream| stream.id());
     let mut work: Vec<_> = guest.users.iter().map(Timeline::ticket).collect();
     // A fence made now covers nothing that the room need not wait for.
+    freeing.iter().for_each(|stream| stream.fence());
     work.retain(|ticket| !ticket.poll());
     (guest.leave)(work);
     Some(Ok(()))

@@ -33,6 +33,7 @@ macro_rules! link {
             use $crate::__define_symbols;
 
             $crate::for_each_entry_point!(__define_symbols);
+            $crate::__for_each_runtime_function!(__define_symbols);
 
             // Keeps the linker from passing over this module's object file.
             #[used]
@@ -43,6 +44,7 @@ macro_rules! link {
 
 /// Each symbol is a jump to its entry point. It is weak and conditional so that it can be defined
 /// twice, and hidden so that in a library a driver that is already loaded does not win over it.
+/// Those of the CUDA runtime stay visible, for the C++ libraries that the program links.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __define_symbols {
@@ -58,12 +60,15 @@ macro_rules! __define_symbols {
             concat!(".pushsection .text.tallow_", stringify!($name), ",\"ax\",%progbits"),
             ".p2align 2",
             concat!(".weak ", stringify!($name)),
+            ".if {is_of_driver}",
             concat!(".hidden ", stringify!($name)),
+            ".endif",
             concat!(".type ", stringify!($name), ",%function"),
             concat!(".Ltallow_", stringify!($name), ":"),
             concat!(stringify!($name), ": ", $jump, " {entry}"),
             ".popsection",
             ".endif",
+            is_of_driver = const !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'd', b'a', ..]) as u8,
             entry = sym $crate::entries::$name,
         );
     };

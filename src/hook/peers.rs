@@ -1,13 +1,13 @@
-//! A program's requests that one GPU may touch another's memory.
+//! A program's requests that one GPU may touch another's memory, and its copies between GPUs.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 
-use cudarc::driver::sys::CUmemLocationType;
+use cudarc::driver::sys::{CUmemLocationType, CUmemorytype, CUpointer_attribute as Attribute};
 
-use super::{contexts, runtime};
-use crate::backend::cuda::{Access, peers};
+use super::{contexts, runtime, streams};
+use crate::backend::cuda::{Access, Driver, output, peers};
 use crate::backend::{Outcome, Status};
 use crate::safeguard::Safeguard;
 
@@ -46,7 +46,10 @@ pub(super) unsafe fn set_pool_access(pool: usize, changes: *const c_void, count:
 pub(super) unsafe fn enable(context: usize, flags: u32) -> Outcome {
     let driver = runtime::driver()?;
     // SAFETY: the caller's own call.
-    unsafe { driver.cuCtxEnablePeerAccess(context, flags) }?;
+    let outcome = unsafe { driver.cuCtxEnablePeerAccess(context, flags) };
+    if !matches!(outcome, Ok(()) | Err(Status::PEER_ACCESS_ALREADY_ENABLED)) {
+        return outcome;
+    }
     let open = || {
         let owner = contexts::find(driver, context)?.ok_or(Status::INVALID_CONTEXT)?;
         admit(owner.device(), driver.current_device()?)
@@ -56,7 +59,70 @@ pub(super) unsafe fn enable(context: usize, flags: u32) -> Outcome {
     {
         log::warn!("peer access does not reach tallow's blocks: {status}");
     }
-    Ok(())
+    outcome
+}
+
+/// Makes `call`, which copies on `stream`. Between cards that cannot reach each other's pages the
+/// driver copies only if it is told their contexts, so there that is done instead.
+///
+/// # Safety
+///
+/// As for `cuMemcpyAsync`.
+pub(super) unsafe fn copy(
+    to: u64,
+    from: u64,
+    bytes: usize,
+    stream: usize,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let Some(runtime) = runtime::active() else {
+        return call();
+    };
+    let driver = runtime.driver;
+    let contexts = || {
+        let cards = [to, from].map(|address| runtime.card_covering(address));
+        let cards = cards.map(|card| card.map(|card| card.ordinal() as i32));
+        cards.iter().flatten().next()?;
+        // SAFETY: the caller vouches for the stream.
+        let copier = unsafe { streams::device_of(driver, Some(stream)) }.ok()?;
+        let is_closed = |&card: &i32| card != copier && !peers::of(card).contains(&copier);
+        cards.into_iter().flatten().find(is_closed)?;
+        let context = |address, card: Option<i32>| {
+            let device = card.or_else(|| device_at(driver, address))?;
+            let known = contexts::on_device(device)
+                .first()
+                .map(|context| context.handle());
+            known.or_else(|| attribute(driver, address, Attribute::CU_POINTER_ATTRIBUTE_CONTEXT))
+        };
+        Some((context(to, cards[0])?, context(from, cards[1])?))
+    };
+    match contexts() {
+        // SAFETY: the caller's own copy, with a context of each end's device.
+        Some((to_context, from_context)) => unsafe {
+            driver.cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream)
+        },
+        None => call(),
+    }
+}
+
+/// `None` for host memory.
+fn device_at(driver: &Driver, address: u64) -> Option<i32> {
+    let kind = attribute(driver, address, Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE)?;
+    let device = attribute(
+        driver,
+        address,
+        Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    )?;
+    (kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as usize).then_some(device as i32)
+}
+
+/// `attribute` must be no larger than a word.
+fn attribute(driver: &Driver, address: u64, attribute: Attribute) -> Option<usize> {
+    // SAFETY: the call takes any address, and writes at most a word, low bytes first.
+    output(|out: *mut usize| unsafe {
+        driver.cuPointerGetAttribute(out.cast(), attribute as u32, address)
+    })
+    .ok()
 }
 
 fn admit(device: i32, peer: i32) -> Outcome {

@@ -1,5 +1,7 @@
 //! Each thread's memory of which lane serves which stream, so that a hit shares nothing.
 
+#![allow(unsafe_code)]
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -46,8 +48,8 @@ pub(super) struct Route {
     /// It serves new blocks. The others only take theirs back.
     is_in_scope: bool,
     /// The stream must be asked whether it is capturing.
-    pub(super) may_be_capturing: bool,
-    /// Neither that nor the debug mode keeps it off the hit path.
+    may_be_capturing: bool,
+    /// The debug mode does not keep it off the hit path.
     is_direct: bool,
     /// That of a device-wide scope.
     device_label: u32,
@@ -71,6 +73,12 @@ impl Route {
         }
     }
 
+    #[inline]
+    pub(super) fn is_capturing(&self, driver: &Driver) -> bool {
+        // SAFETY: a route is found only for a stream that the caller has named.
+        self.may_be_capturing && unsafe { capture::is_capturing(driver, self.key.stream) }
+    }
+
     fn open(self) -> Option<OpenRoute> {
         let _lease = match &self.lease {
             Some(lease) => Some(lease.upgrade()?),
@@ -91,20 +99,20 @@ impl std::ops::Deref for OpenRoute {
     }
 }
 
-/// A stream handle, and the context if the handle means nothing without one.
+/// A stream handle, and the id of the current context. A default stream's handle means nothing
+/// without that, and any other may mean a new stream after a reset that tallow has not seen.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Key {
     stream: usize,
-    context: usize,
+    context: u64,
 }
 
 impl Key {
     #[inline]
     fn new(driver: &Driver, stream: usize) -> Option<Self> {
-        let context = if stream <= PER_THREAD_STREAM {
-            driver.current_context().ok()?
-        } else {
-            0
+        let context = match driver.current_context_id() {
+            Err(_) if stream > PER_THREAD_STREAM => u64::MAX,
+            id => id.ok()?,
         };
         Some(Self { stream, context })
     }
@@ -118,26 +126,30 @@ pub(crate) fn invalidate() {
 /// Runs `hit` on the thread's known route for new blocks on `stream`.
 #[inline(always)]
 pub(super) fn to_allocate<T>(stream: usize, hit: impl FnOnce(&Route) -> Option<T>) -> Option<T> {
-    with_known(stream, |routes, key| {
+    with_known(stream, |driver, routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
-        (route.is_in_scope & route.is_direct).then(|| hit(route))?
+        (route.is_in_scope & route.is_direct && !route.is_capturing(driver)).then(|| hit(route))?
     })
 }
 
 /// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
 #[inline(always)]
 pub(super) fn to_free(stream: usize, hit: impl Fn(&Route) -> bool) -> bool {
-    let freed = with_known(stream, |routes, key| {
-        routes
-            .iter()
-            .find(|route| route.key == key && route.is_direct && hit(route))?;
-        Some(())
+    let freed = with_known(stream, |driver, routes, key| {
+        let mut routes = routes.iter().filter(|route| route.key == key);
+        let first = routes
+            .next()
+            .filter(|route| route.is_direct && !route.is_capturing(driver))?;
+        (hit(first) || routes.any(&hit)).then_some(())
     });
     freed.is_some()
 }
 
 #[inline(always)]
-fn with_known<T>(stream: usize, call: impl FnOnce(&[Route], Key) -> Option<T>) -> Option<T> {
+fn with_known<T>(
+    stream: usize,
+    call: impl FnOnce(&Driver, &[Route], Key) -> Option<T>,
+) -> Option<T> {
     let result = ROUTES.try_with(
         #[inline(always)]
         |known| {
@@ -145,7 +157,8 @@ fn with_known<T>(stream: usize, call: impl FnOnce(&[Route], Key) -> Option<T>) -
             if known.generation != GENERATION.load(Ordering::Acquire) {
                 return None;
             }
-            call(&known.routes, Key::new(known.driver?, stream)?)
+            let driver = known.driver?;
+            call(driver, &known.routes, Key::new(driver, stream)?)
         },
     );
     result.ok()?
@@ -153,7 +166,7 @@ fn with_known<T>(stream: usize, call: impl FnOnce(&[Route], Key) -> Option<T>) -
 
 /// The route for new blocks on `stream`, unless the driver is to serve it.
 pub(super) fn find(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
-    let known = with_known(stream, |routes, key| {
+    let known = with_known(stream, |_, routes, key| {
         routes
             .iter()
             .find(|route| route.key == key && route.is_in_scope)
@@ -174,24 +187,19 @@ fn make(runtime: &'static Runtime, stream: usize) -> Option<OpenRoute> {
         return None;
     }
     let gpu = runtime.gpu(device).ok()?;
-    // Pages that cannot be mapped belong to the primary context, and die with it.
-    if gpu.card.abilities().addresses.is_none() && !known.context.is_primary() {
-        return None;
-    }
     let chosen = scope(gpu.card.ordinal());
     let scope = chosen.as_ref().map(|pool| pool.account.id());
     let (device_pool, device_label) = gpu.choices.in_force();
     let lease = chosen.or(device_pool);
     let pool = (lease.as_ref()).map_or(gpu.card.default_pool(), |lease| &lease.account);
-    let may_be_capturing = capture::may_be_under_way();
     let route = Route {
         key,
         card: &gpu.card,
         lane: gpu.card.lane(pool, &known.timeline),
         scope,
         is_in_scope: true,
-        may_be_capturing,
-        is_direct: !may_be_capturing && !runtime.config.is_debugging(),
+        may_be_capturing: stream != LEGACY_STREAM && capture::may_be_under_way(),
+        is_direct: !runtime.config.is_debugging(),
         device_label,
         lease: lease.as_ref().map(Arc::downgrade),
     };

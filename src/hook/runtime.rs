@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 
 use super::choice::Choices;
 use super::entries::entry_points;
 use super::pinned::PinnedCard;
-use super::{route, simulator, sweeper};
-use crate::backend::cuda::{CudaBackend, Driver, HostPages, capture, peers};
+use super::simulator::RaceDetector;
+use super::{route, sweeper};
+use crate::backend::cuda::{CudaBackend, Driver, HostPages, MAX_DEVICES, capture};
 use crate::backend::{Backend, Outcome, Status};
 use crate::config::Policy;
 use crate::pool::{Card, Observer};
 use crate::{Captures, Config, Error, Size, shim};
-
-pub(crate) const MAX_DEVICES: usize = 64;
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
 /// In a forked child the driver is unusable, and any lock may be held by a thread that is gone.
@@ -31,6 +31,7 @@ pub(crate) struct Runtime {
     pub(crate) config: Config,
     /// For every card.
     observers: Observers,
+    race_detector: Option<RaceDetector>,
     gpus: [OnceCell<Gpu>; MAX_DEVICES],
 }
 
@@ -58,8 +59,8 @@ pub(crate) fn install(
     if let Some(runtime) = RUNTIME.get() {
         return Ok(runtime);
     }
-    // The shim takes the loader's lock, so it is kept out of the cell, where other threads wait.
     let config = config()?;
+    // These take the loader's lock, whose holder may be a constructor that waits for the cell.
     let driver = open_driver()?;
     if !config.enabled {
         log::info!("tallow is disabled: the driver allocates");
@@ -67,6 +68,7 @@ pub(crate) fn install(
         let outcome = shim::arm(entry_points())?;
         log::info!("tallow is installed ({outcome:?})");
     }
+    let race_detector = RaceDetector::find();
     RUNTIME.get_or_try_init(|| {
         let observers = if config.enabled {
             start_observers(&config)?
@@ -80,6 +82,7 @@ pub(crate) fn install(
             driver,
             config,
             observers,
+            race_detector,
             gpus: [const { OnceCell::new() }; MAX_DEVICES],
         })
     })
@@ -123,15 +126,12 @@ pub(super) fn driver() -> Outcome<&'static Driver> {
 }
 
 fn open_driver() -> Result<&'static Driver, shim::Error> {
-    static DRIVER: OnceCell<Driver> = OnceCell::new();
-    if let Some(driver) = DRIVER.get() {
-        return Ok(driver);
-    }
-    // Outside the cell, since it takes the loader's lock.
-    shim::open_driver()?;
-    // SAFETY: the symbols are the driver's, and it is never unloaded.
-    let driver = unsafe { Driver::load(shim::driver_symbol) };
-    Ok(DRIVER.get_or_init(|| driver))
+    static DRIVER: OnceBox<Driver> = OnceBox::new();
+    DRIVER.get_or_try_init(|| {
+        shim::open_driver()?;
+        // SAFETY: the symbols are the driver's, and it is never unloaded.
+        Ok(Box::new(unsafe { Driver::load(shim::driver_symbol) }))
+    })
 }
 
 /// To be called once the driver is known to have started. A child that is forked before that, as
@@ -158,13 +158,13 @@ impl Runtime {
         if let Some(gpu) = slot.get() {
             return Ok(gpu);
         }
-        // Both take the loader's lock, so they are kept out of the cell.
-        let detector = simulator::race_detector();
+        // Before the cell, since both may take the loader's lock.
+        self.driver.device_count()?;
+        guard_against_fork();
         if let Some(period) = self.config.release_idle_after {
             sweeper::start(period);
         }
         slot.get_or_try_init(|| {
-            guard_against_fork();
             let backend = self.open_backend(device)?;
             let card = Card::new(device as usize, backend, self.config.policy);
             if self.config.observe_only {
@@ -174,12 +174,8 @@ impl Runtime {
                 card.add_observer(Arc::clone(observer));
             }
             if !self.config.observe_only {
+                self.race_detector.inspect(|detector| detector.watch(&card));
                 self.open_overflow(&card);
-                if let Some(detector) = detector {
-                    for card in std::iter::once(&card).chain(card.overflow()) {
-                        card.add_observer(Arc::clone(&detector));
-                    }
-                }
             }
             Ok(Gpu {
                 card,
@@ -197,12 +193,12 @@ impl Runtime {
                  there, which tallow counts but cannot cache"
             );
         }
-        if self.config.peer_access {
-            peers::admit_all(self.driver, device)?;
-        }
         let mut backend = CudaBackend::open(self.driver, device)?;
         if self.config.registrable {
             backend.make_registrable()?;
+        }
+        if self.config.peer_access && !self.config.observe_only {
+            backend.admit_peers()?;
         }
         if self.config.policy.guard_pages && backend.abilities().addresses.is_none() {
             log::warn!("GPU {device} has no guard pages, which need virtual memory");
@@ -222,7 +218,11 @@ impl Runtime {
             ..self.config.policy
         };
         match HostPages::open(self.driver, ordinal as i32, bytes) {
-            Ok(pages) => card.overflow_to(Card::new(ordinal, pages, policy)),
+            Ok(pages) => {
+                let host = Card::new(ordinal, pages, policy);
+                self.race_detector.inspect(|detector| detector.watch(&host));
+                card.overflow_to(host);
+            }
             Err(status) => log::warn!("GPU {ordinal} cannot overflow to host memory: {status}"),
         }
     }

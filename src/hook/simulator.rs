@@ -9,47 +9,37 @@ use super::graph_pool;
 use crate::pool::{Account, Card, Event, Observer};
 use crate::shim::driver_symbol;
 
-struct RaceDetector {
+#[derive(Clone, Copy)]
+pub(super) struct RaceDetector {
+    is_watching: extern "C" fn() -> i32,
     begin: extern "C" fn(address: u64, bytes: u64),
     begin_shared: extern "C" fn(address: u64, bytes: u64),
     end: extern "C" fn(address: u64),
     refused: extern "C" fn(),
 }
 
-/// `None` on a real driver, which lacks these functions.
-pub(super) fn race_detector() -> Option<Arc<dyn Observer>> {
-    let symbols = [
-        c"tallow_sim_watches_blocks",
-        c"tallow_sim_block_begin",
-        c"tallow_sim_shared_block_begin",
-        c"tallow_sim_block_end",
-        c"tallow_sim_block_refused",
-    ];
-    let [
-        Some(is_watching),
-        Some(begin),
-        Some(begin_shared),
-        Some(end),
-        Some(refused),
-    ] = symbols.map(driver_symbol)
-    else {
-        return None;
-    };
-    // SAFETY: these are the simulated driver's signatures, and any argument is safe.
-    let (is_watching, detector) = unsafe {
+impl RaceDetector {
+    /// `None` on a real driver, which lacks these functions.
+    #[allow(clippy::missing_transmute_annotations)]
+    pub(super) fn find() -> Option<Self> {
         use std::mem::transmute;
-        let detector = RaceDetector {
-            begin: transmute::<usize, extern "C" fn(u64, u64)>(begin),
-            begin_shared: transmute::<usize, extern "C" fn(u64, u64)>(begin_shared),
-            end: transmute::<usize, extern "C" fn(u64)>(end),
-            refused: transmute::<usize, extern "C" fn()>(refused),
-        };
-        (
-            transmute::<usize, extern "C" fn() -> i32>(is_watching),
-            detector,
-        )
-    };
-    (is_watching() != 0).then(|| Arc::new(detector) as _)
+        // SAFETY: these are the simulated driver's signatures, and any argument is safe.
+        unsafe {
+            Some(Self {
+                is_watching: transmute(driver_symbol(c"tallow_sim_watches_blocks")?),
+                begin: transmute(driver_symbol(c"tallow_sim_block_begin")?),
+                begin_shared: transmute(driver_symbol(c"tallow_sim_shared_block_begin")?),
+                end: transmute(driver_symbol(c"tallow_sim_block_end")?),
+                refused: transmute(driver_symbol(c"tallow_sim_block_refused")?),
+            })
+        }
+    }
+
+    pub(super) fn watch(self, card: &Card) {
+        if (self.is_watching)() != 0 {
+            card.add_observer(Arc::new(self));
+        }
+    }
 }
 
 impl Observer for RaceDetector {

@@ -38,8 +38,9 @@ impl Drop for PrivateStreams {
     /// The last moment at which anybody can name them.
     fn drop(&mut self) {
         route::forget();
-        // Dropping a fence takes a lock. `exit` also comes here, perhaps from a signal handler.
+        // `exit` comes here too, perhaps from a signal handler that has interrupted tallow.
         if runtime::is_forked() || Inside::enter_first().is_none() {
+            // Dropping a fence takes a lock.
             return std::mem::forget(std::mem::take(&mut self.0));
         }
         let close = || {
@@ -65,9 +66,18 @@ impl KnownStream {
 /// The stream that `handle`, which is not 0, means to this thread, if tallow can follow it.
 pub(crate) fn find(driver: &'static Driver, handle: usize) -> Outcome<Option<KnownStream>> {
     if handle > PER_THREAD_STREAM {
-        return Ok(SHARED.read().get(&(handle, 0)).cloned());
+        let known = SHARED.read().get(&(handle, 0)).cloned();
+        return Ok(known.filter(|known| contexts::is_alive(&known.context)));
     }
     Ok(contexts::current(driver)?.and_then(|context| default_stream(context, handle)))
+}
+
+/// Like [`find`], for a stream of `context`.
+pub(crate) fn find_in(context: &Arc<Context>, handle: usize) -> Option<KnownStream> {
+    match handle {
+        0..=PER_THREAD_STREAM => default_stream(Arc::clone(context), handle.max(LEGACY_STREAM)),
+        _ => SHARED.read().get(&(handle, 0)).cloned(),
+    }
 }
 
 /// Whether tallow serves the stream with this handle.
@@ -133,7 +143,9 @@ pub(super) unsafe fn users(
 
     let mut users: Vec<_> = contexts::current(driver)?.into_iter().collect();
     if users.iter().all(|context| context.device() != device) {
-        users.extend(contexts::on_device(device));
+        let mut others = contexts::on_device(device);
+        others.retain(|context| contexts::is_alive(context));
+        users.extend(others);
     }
     let timeline = |context: Arc<Context>| match default_stream(Arc::clone(&context), handle) {
         Some(stream) => stream.timeline,
@@ -193,9 +205,9 @@ pub(super) fn forget_ended() {
 /// # Safety
 ///
 /// `call` must create a stream in the current context and write its handle to `stream`.
-pub(super) unsafe fn create(stream: *mut usize, call: impl FnOnce(&Driver) -> Outcome) -> Outcome {
+pub(super) unsafe fn create(stream: *mut usize, call: impl FnOnce() -> Outcome) -> Outcome {
     let driver = runtime::driver()?;
-    call(driver)?;
+    call()?;
     // SAFETY: the call has just written it, and `destroy` closes the timeline.
     let (handle, known) = unsafe {
         let context = contexts::current(driver).ok().flatten();
@@ -218,11 +230,9 @@ pub(super) unsafe fn create(stream: *mut usize, call: impl FnOnce(&Driver) -> Ou
     Ok(())
 }
 
-/// # Safety
-///
-/// As for `cuStreamDestroy`.
-pub(super) unsafe fn destroy(handle: usize) -> Outcome {
-    let driver = runtime::driver()?;
+/// Makes `call`, which destroys the stream with this handle.
+pub(super) fn destroy(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    runtime::driver()?;
     let known = SHARED.write().remove(&(handle, 0));
     let known = known.filter(|_| Safeguard::RecycledHandle.is_on());
     if let Some(known) = known {
@@ -234,6 +244,5 @@ pub(super) unsafe fn destroy(handle: usize) -> Outcome {
         }
     }
     captures::forget_ended(Some(handle));
-    // SAFETY: the caller's own call.
-    unsafe { driver.cuStreamDestroy_v2(handle) }
+    call()
 }

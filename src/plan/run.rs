@@ -178,7 +178,7 @@ fn require_addresses(card: &Card, plan: &Plan) -> Result<(), SleepError> {
     match abilities
         .addresses
         .as_ref()
-        .map(|range| (range.end - range.start) / 2)
+        .map(|range| (range.end - range.start).max(abilities.spare_addresses) / 2)
     {
         None if needed > 0 => Err(SleepError::Unsupported),
         Some(available) if needed > available => {

@@ -99,10 +99,10 @@ impl<A: Adapter> Device<A> {
             driver: runtime.driver,
             backend: card.backend(),
         };
-        capture::while_none_begins_or_ends(|capturing| match capturing {
-            Capturing::Yes => Err(SleepError::InUse),
-            Capturing::No | Capturing::Perhaps => Ok(link.synchronize()?),
-        })?;
+        if capture::state() == Capturing::Yes {
+            return Err(SleepError::InUse);
+        }
+        link.synchronize()?;
         for context in contexts::on_device(card.ordinal() as i32) {
             context.synchronize()?;
         }

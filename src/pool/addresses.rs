@@ -3,6 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::Card;
+use super::growth::MAX_PAGE;
+use super::pages::PageTable;
+use crate::backend::Memory;
+
 /// A new stretch leaves this share of the range for the one below it to grow into.
 const ROOM_TO_GROW: u64 = 1024;
 
@@ -65,6 +70,22 @@ impl Holes {
         }
     }
 
+    /// Adds addresses that were not the card's.
+    fn extend(&mut self, range: Range<u64>) {
+        self.length += range.end - range.start;
+        self.give_back(range);
+    }
+
+    /// Undoes [`Self::extend`], if nothing is mapped there.
+    fn retract(&mut self, range: Range<u64>) -> bool {
+        let is_unused = self.ends.get(&range.start) == Some(&range.end);
+        if is_unused {
+            self.length -= range.end - range.start;
+            self.take(range);
+        }
+        is_unused
+    }
+
     pub(super) fn give_back(&mut self, range: Range<u64>) {
         self.unmapped += range.end - range.start;
         let end = self.ends.remove(&range.end).unwrap_or(range.end);
@@ -73,6 +94,55 @@ impl Holes {
             _ => range.start,
         };
         self.ends.insert(start, end);
+    }
+}
+
+impl Card {
+    /// Where addresses are rationed, reserves more if a block of `size` bytes may find too few.
+    pub(super) fn reserve_addresses(&self, table: &mut PageTable, memory: &dyn Memory, size: u64) {
+        let granule = self.abilities().granule;
+        let size = size.next_multiple_of(granule);
+        // The last page may reach past the block's end by nearly its whole size.
+        let margin = || {
+            table
+                .pages
+                .values()
+                .map(|page| page.size)
+                .fold(granule, u64::max)
+        };
+        if self.abilities().spare_addresses == 0 || table.holes.find(size + margin()).is_some() {
+            return;
+        }
+        let reserve = |size: u64| memory.reserve(size.next_multiple_of(granule) + 2 * granule);
+        if let Ok(range) =
+            reserve(size + size / 4 + 2 * MAX_PAGE).or_else(|_| reserve(size + margin()))
+        {
+            table.holes.extend(self.usable_part(&range));
+            self.more_addresses.write().push(range);
+        }
+    }
+
+    /// Gives back the reservations in which nothing is mapped.
+    pub(super) fn return_addresses(&self, table: &mut PageTable, memory: &dyn Memory) {
+        if self.abilities().spare_addresses == 0 {
+            return;
+        }
+        self.more_addresses.write().retain(|range| {
+            if !table.holes.retract(self.usable_part(range)) {
+                return true;
+            }
+            let is_kept = memory.unreserve(range.clone()).is_err();
+            if is_kept {
+                table.holes.extend(self.usable_part(range));
+            }
+            is_kept
+        });
+    }
+
+    /// All but its ends, since no mapping may run from one reservation into the next.
+    fn usable_part(&self, reservation: &Range<u64>) -> Range<u64> {
+        let granule = self.abilities().granule;
+        reservation.start + granule..reservation.end - granule
     }
 }
 

@@ -14,7 +14,7 @@ use super::relief::Relief;
 use super::sleep::Dormitory;
 use super::{Account, Event, Lane, Observer, Rescue, Timeline};
 use crate::Size;
-use crate::backend::{Abilities, Backend, Outcome, Status};
+use crate::backend::{Abilities, Backend, Outcome};
 use crate::config::Policy;
 use crate::heap::{Block, Request};
 use crate::sync::{Mutex, MutexGuard, RwLock};
@@ -35,6 +35,8 @@ pub(crate) struct Card {
     pub(super) ledger: Mutex<Ledger>,
     /// Each page's end and lane by its home, for frees, which must not wait for the page table.
     pub(super) owners: RwLock<BTreeMap<u64, (u64, Arc<Lane>)>>,
+    /// The addresses that were reserved on demand, where they are rationed.
+    pub(super) more_addresses: RwLock<Vec<Range<u64>>>,
     pub(super) headroom: Headroom,
     /// What this process has from the driver directly. It counts against the limit.
     pub(super) outside: AtomicU64,
@@ -65,6 +67,7 @@ impl Card {
             lanes: RwLock::default(),
             ledger: Mutex::default(),
             owners: RwLock::default(),
+            more_addresses: RwLock::default(),
             headroom: Headroom::new(policy.headroom, capacity),
             outside: AtomicU64::new(0),
             has_thresholds: AtomicBool::new(false),
@@ -136,6 +139,10 @@ impl Card {
             cache.latest_free = 0;
             cache.chores_due = 0;
             cache.heap.clear_epochs();
+            cache
+                .waiting
+                .iter_mut()
+                .for_each(|waiting| waiting.epoch = 0);
             return Arc::clone(&lane);
         }
         let lane = Lane::new(Arc::clone(pool), Arc::clone(stream));
@@ -235,7 +242,7 @@ impl Card {
     /// [`Memory::grant`]: crate::backend::Memory::grant
     pub(crate) fn grant_anew(&self) -> Outcome {
         if self.abilities().addresses.is_none() {
-            return Err(Status::NOT_SUPPORTED);
+            return Ok(());
         }
         let table = self.table.lock();
         let memory = self.backend.enter()?;
@@ -246,8 +253,27 @@ impl Card {
     /// Whether `address` is tallow's to free, be there a block or not.
     pub(crate) fn covers(&self, address: u64) -> bool {
         match &self.abilities().addresses {
-            Some(addresses) => addresses.contains(&address),
+            Some(first) if first.contains(&address) => true,
+            Some(_) if self.abilities().spare_addresses == 0 => false,
+            Some(_) => (self.more_addresses.read().iter()).any(|more| more.contains(&address)),
             None => self.owner(address).is_some(),
         }
+    }
+
+    /// The live block that `address` lies in, and an id that no other block ever has.
+    pub(crate) fn identify(&self, address: u64) -> Option<(Block, u64)> {
+        // Far from the driver's own ids, which count up from 1.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 62);
+        let lane = self.owner(address)?;
+        let cache = &mut *lane.lock();
+        let loan = cache.loans.range(..=address).next_back();
+        let lent = loan.map(|(_, loan)| cache.heap.block(&loan.block));
+        let block = (lent.filter(|block| block.contains(address)))
+            .or_else(|| cache.heap.live_block_at(address))?;
+        let new_id = || NEXT_ID.fetch_add(1, Relaxed);
+        Some((
+            block,
+            *cache.block_ids.entry(block.address).or_insert_with(new_id),
+        ))
     }
 }

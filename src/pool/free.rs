@@ -8,13 +8,16 @@ use crate::heap::Held;
 use crate::safeguard::Safeguard;
 use crate::sync::MutexGuard;
 
-/// A thread fences its private stream after freeing this much, since nobody else can do it as
-/// exactly. A fence costs as much as eight hits.
-const BYTES_PER_FENCE: u64 = 64 << 20;
+/// A stream is fenced whenever it has freed this share of the room that is left. That bounds the
+/// memory which others cannot safely wait for, and a fence costs as much as 30 hits.
+const FENCES_PER_ROOM: u64 = 256;
+const MAX_UNFENCED: u64 = 256 << 20;
+/// The same for a stream that others cannot fence at all, once they may want its memory.
+const MAX_UNFENCED_PRIVATE: u64 = 64 << 20;
 
 impl Card {
-    /// Frees a block of `lane` on the lane's own stream, in constant time and with no driver call.
-    /// Returns `false` if the lane has no such block.
+    /// Frees a block of `lane` on the lane's own stream, in constant time and, but for an
+    /// occasional fence, with no driver call. Returns `false` if the lane has no such block.
     #[inline]
     pub(crate) fn try_free(&self, lane: &Lane, address: u64) -> bool {
         let mut cache = lane.lock();
@@ -22,7 +25,9 @@ impl Card {
             return false;
         };
         let stream = cache.timeline.id();
-        self.take_back(lane, cache, block, stream, Cache::release);
+        if self.take_back(lane, cache, block, stream, Cache::release) {
+            self.do_chores(lane);
+        }
         true
     }
 
@@ -43,18 +48,35 @@ impl Card {
             return false;
         };
         let stream = users.first().unwrap_or(&cache.timeline).id();
-        tickets.retain(|ticket| !Arc::ptr_eq(&ticket.timeline, &cache.timeline));
-        let awaited = tickets.clone();
-        self.take_back(&lane, cache, block, stream, |cache, block| {
-            if tickets.is_empty() || !Safeguard::FreeingStream.is_on() {
-                cache.release(block);
+        let own = cache.timeline.ticket();
+        let is_own = |ticket: &Ticket| Arc::ptr_eq(&ticket.timeline, &own.timeline);
+        let is_on_own_stream = tickets[..users.len()].iter().any(is_own);
+        tickets.retain(|ticket| !is_own(ticket));
+        let must_wait =
+            !(tickets.is_empty() && is_on_own_stream) && Safeguard::FreeingStream.is_on();
+        let (awaited, epoch) = (tickets.clone(), own.epoch);
+        let has_chores = self.take_back(&lane, cache, block, stream, |cache, block| {
+            if must_wait {
+                cache.waiting.push(Waiting {
+                    block,
+                    tickets,
+                    epoch,
+                });
             } else {
-                cache.waiting.push(Waiting { block, tickets });
+                cache.release(block);
             }
         });
-        // A fence made now covers nothing that the block need not wait for.
-        for ticket in awaited {
-            ticket.poll();
+        // Fences made now cover nothing that the block need not wait for.
+        if must_wait {
+            users.iter().for_each(|user| user.fence());
+            for ticket in awaited.iter().chain([&own]) {
+                ticket.poll();
+            }
+        }
+        if has_chores && is_on_own_stream {
+            self.do_chores(&lane);
+        } else if has_chores {
+            self.restore_headroom(Patience::Brief);
         }
         if lane.pool.is_retired() {
             self.tidy_retired(&lane.pool);
@@ -67,7 +89,7 @@ impl Card {
         Some(Arc::clone(&self.owner(address)?.lock().timeline))
     }
 
-    /// Books a freed block, and has `dispose` put it away.
+    /// Books a freed block, and has `dispose` put it away. Says whether chores are due.
     #[inline(always)]
     fn take_back(
         &self,
@@ -76,8 +98,11 @@ impl Card {
         held: Held,
         stream: u64,
         dispose: impl FnOnce(&mut Cache, Held),
-    ) {
+    ) -> bool {
         let block = cache.heap.block(&held);
+        if !cache.block_ids.is_empty() {
+            cache.block_ids.remove(&block.address);
+        }
         self.tell(&lane.pool, || Event::Freed { block, stream });
         dispose(&mut cache, held);
         let may_be_peak = cache.count_free(&block);
@@ -86,9 +111,7 @@ impl Card {
         if may_be_peak {
             self.balance(lane);
         }
-        if has_chores {
-            self.do_chores(lane);
-        }
+        has_chores
     }
 
     /// Makes each lane's next free look at what there is to do.
@@ -98,18 +121,20 @@ impl Card {
         }
     }
 
+    /// The caller has just freed on the lane's stream.
     #[cold]
     fn do_chores(&self, lane: &Lane) {
         // First, so that a call for chores that comes meanwhile is not lost.
-        let ticket = {
+        let stream = {
             let mut cache = lane.lock();
             cache.chores_due = u64::MAX;
-            cache.ticket(cache.latest_free)
+            Arc::clone(&cache.timeline)
         };
         let mut interval = u64::MAX;
-        if self.must_fence_itself(&ticket.timeline) {
-            ticket.timeline.fence();
-            interval = BYTES_PER_FENCE;
+        if stream.is_queue() {
+            stream.fence();
+            self.look_at_headroom_if_near();
+            interval = self.bytes_per_fence(lane, &stream);
         }
         if let Some(soon) = self.restore_headroom(Patience::Brief) {
             interval = interval.min(soon);
@@ -120,17 +145,15 @@ impl Card {
             .min(cache.totals.bytes_freed.saturating_add(interval));
     }
 
-    /// To be called before the host waits for `stream`, so that the wait finishes its free blocks.
-    pub(crate) fn before_wait(&self, stream: &Timeline) {
-        if self.must_fence_itself(stream) {
-            stream.fence();
-        }
-    }
-
-    /// Whether another stream may want its memory, and could not fence it as exactly. Its own lanes
-    /// in other pools need no fence.
-    fn must_fence_itself(&self, stream: &Timeline) -> bool {
-        let is_of_another = |lane: &Arc<Lane>| lane.lock().timeline.id() != stream.id();
-        stream.is_private() && self.lanes.read().iter().any(is_of_another)
+    fn bytes_per_fence(&self, lane: &Lane, stream: &Timeline) -> u64 {
+        let most = if stream.is_private() && self.lanes.read().len() > 1 {
+            MAX_UNFENCED_PRIVATE
+        } else {
+            MAX_UNFENCED
+        };
+        let room = self.headroom.last_room().min(lane.pool.limit());
+        (room / FENCES_PER_ROOM)
+            .min(most)
+            .max(self.abilities().granule)
     }
 }

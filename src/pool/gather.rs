@@ -7,9 +7,9 @@ use super::lane::Cache;
 use super::layout::{lay_out, lay_out_unmapped};
 use super::pages::PageTable;
 use super::placement::{self, Window};
-use super::survey::Survey;
+use super::survey::{IdlePage, Survey};
 use super::transfer::Transfer;
-use super::{Card, Lane, Ticket};
+use super::{Card, Lane, Ticket, Timeline};
 use crate::backend::{Memory, Outcome};
 use crate::heap::{FreeBlock, Request, Zone};
 use crate::sync::MutexGuard;
@@ -21,8 +21,23 @@ pub(super) enum Reach<'a> {
     InPlace,
     /// The pool's finished pages, and new ones that leave the headroom alone.
     Roomy(&'a dyn Memory),
-    /// Any idle page that the stream can wait for, and then all that the card has.
+    /// The finished pages of any pool, and all that the card has.
     Pressed(&'a dyn Memory),
+    /// Also as few as will do of the pages that the stream can safely wait for.
+    Waiting(&'a dyn Memory),
+}
+
+impl<'a> Reach<'a> {
+    fn memory(self) -> Option<&'a dyn Memory> {
+        match self {
+            Self::InPlace => None,
+            Self::Roomy(memory) | Self::Pressed(memory) | Self::Waiting(memory) => Some(memory),
+        }
+    }
+
+    fn is_pressed(self) -> bool {
+        matches!(self, Self::Pressed(_) | Self::Waiting(_))
+    }
 }
 
 impl Card {
@@ -39,10 +54,7 @@ impl Card {
             let Some(plan) = self.plan(table, lane, request, reach)? else {
                 return Ok(None);
             };
-            let memory = match reach {
-                Reach::InPlace => None,
-                Reach::Roomy(memory) | Reach::Pressed(memory) => Some(memory),
-            };
+            let memory = reach.memory();
             let serve =
                 |cache: MutexGuard<'_, Cache>| self.search_in(lane, cache, request, request.zone());
             if let Some(address) = self.carry_out(table, memory, lane, request, plan, serve)? {
@@ -59,10 +71,10 @@ impl Card {
         reach: Reach<'_>,
     ) -> Outcome<Option<Transfer>> {
         let granule = self.abilities().granule;
-        let (budget, allocated) = match reach {
-            Reach::InPlace => (None, 0),
-            Reach::Roomy(memory) | Reach::Pressed(memory) => {
-                let is_pressed = matches!(reach, Reach::Pressed(_));
+        let (budget, allocated) = match reach.memory() {
+            None => (None, 0),
+            Some(memory) => {
+                let is_pressed = reach.is_pressed();
                 let (budget, allocated) = self.budget(table, memory, lane, request, is_pressed)?;
                 (Some(budget), allocated)
             }
@@ -78,6 +90,7 @@ impl Card {
         }
 
         let cache = lane.lock();
+        let (stream, cached) = (Arc::clone(&cache.timeline), cache.levels().cached);
         let mut spots = placement::own_spots(table, &cache.heap, request.zone(), granule);
         let mut survey = Survey::new(granule);
         survey.include(table, lane, cache, u64::MAX);
@@ -87,7 +100,7 @@ impl Card {
                 survey.include(table, donor, cache, usable.epoch);
             }
         }
-        if request.zone() == Zone::Small && !matches!(reach, Reach::Pressed(_)) {
+        if request.zone() == Zone::Small && !reach.is_pressed() {
             // Small blocks would pin a large page for a long time.
             survey.idle.retain(|page| page.size() == granule);
         }
@@ -97,14 +110,24 @@ impl Card {
             survey.idle.retain(|page| page.zone == request.zone());
         }
 
-        let layout = if self.abilities().addresses.is_some() {
-            if table.repeats.is_worth_aligning(request.size(), granule) && survey.idle.is_empty() {
-                spots.retain(|spot| spot.range.start.is_multiple_of(granule));
+        if table.repeats.is_worth_aligning(request.size(), granule) && survey.idle.is_empty() {
+            spots.retain(|spot| spot.range.start.is_multiple_of(granule));
+        }
+        let lay_out = |idle: &[IdlePage]| {
+            if self.abilities().addresses.is_none() {
+                return lay_out_unmapped(idle, request.size(), budget);
             }
-            let spots = placement::all_spots(spots, table, &survey.idle);
-            lay_out(table, &spots, &survey.idle, request.size(), budget)
+            let spots = placement::all_spots(spots.clone(), table, idle);
+            lay_out(table, &spots, idle, request.size(), budget)
+        };
+        let layout = if matches!(reach, Reach::Waiting(_)) {
+            let lacking = request
+                .size()
+                .saturating_sub(cached + budget.map_or(0, |budget| budget.room));
+            let counts = order_by_wait(&mut survey, &stream, lacking);
+            (counts.into_iter()).find_map(|count| lay_out(&survey.idle[..count]))
         } else {
-            lay_out_unmapped(&survey.idle, request.size(), budget)
+            lay_out(&survey.idle)
         };
         Ok(layout.map(|(window, filling)| {
             table.repeats.note(request.size(), allocated, &filling);
@@ -162,10 +185,10 @@ impl Card {
         request: Request,
         reach: Reach<'_>,
     ) -> Vec<(&'a Arc<Lane>, Ticket)> {
-        let is_pressed = matches!(reach, Reach::Pressed(_));
+        let is_pressed = reach.is_pressed();
         // Which pages come is not known yet, so only a limit that they cannot break will do.
         let may_cross_pools = lane.pool.limit() >= self.abilities().capacity;
-        let may_wait = is_pressed && lane.is_queue();
+        let may_wait = matches!(reach, Reach::Waiting(_)) && lane.is_queue();
         let mut donors = Vec::new();
         for donor in lanes.iter().filter(|donor| !Arc::ptr_eq(donor, lane)) {
             let same_pool = Arc::ptr_eq(&donor.pool, &lane.pool);
@@ -227,15 +250,39 @@ impl Card {
 }
 
 /// How far the free blocks of `donor` are safe for `lane`, or can be made so by a wait.
-fn usable(donor: &Lane, lane: &Lane, may_wait: bool) -> Ticket {
+pub(super) fn usable(donor: &Lane, lane: &Lane, may_wait: bool) -> Ticket {
     let mut ticket = donor.ticket();
     ticket.epoch = if Arc::ptr_eq(&ticket.timeline, &lane.lock().timeline) {
         u64::MAX
-    } else if may_wait && !ticket.poll() {
-        let mark = ticket.timeline.cover(ticket.epoch);
-        mark.map_or(ticket.timeline.finished(), |mark| mark.epoch)
+    } else if !ticket.poll() && may_wait {
+        ticket.timeline.promptly_fenced()
     } else {
-        ticket.timeline.poll(ticket.epoch)
+        ticket.timeline.finished()
     };
     ticket
+}
+
+/// Puts the pages that `stream` must wait for last, the earliest freed first: a later free may be
+/// behind work that waits for `stream`. Returns, in ascending order, the numbers of pages that end
+/// with a whole epoch and hold `bytes`.
+fn order_by_wait(survey: &mut Survey<'_>, stream: &Arc<Timeline>, bytes: u64) -> Vec<usize> {
+    let mut pages = std::mem::take(&mut survey.idle);
+    let wait = |page: &IdlePage| {
+        if survey.must_wait(page, stream) {
+            page.epoch
+        } else {
+            0
+        }
+    };
+    pages.sort_by_key(wait);
+    let (mut counts, mut count, mut found) = (Vec::new(), 0, 0);
+    for epoch in pages.chunk_by(|one, other| wait(one) == wait(other)) {
+        count += epoch.len();
+        found += epoch.iter().map(IdlePage::size).sum::<u64>();
+        if found >= bytes {
+            counts.push(count);
+        }
+    }
+    survey.idle = pages;
+    counts
 }

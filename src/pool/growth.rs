@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::survey::IdlePage;
 use crate::Size;
 
-const MAX_PAGE: u64 = 128 << 20;
+pub(super) const MAX_PAGE: u64 = 128 << 20;
 /// A page is at most this share of its pool, so that pinning one costs little.
 const PAGES_PER_POOL: u64 = 64;
 /// And this share of the room that is left, so that a full card is made of small pages.

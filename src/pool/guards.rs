@@ -30,11 +30,12 @@ impl Card {
         request: Request,
     ) -> Outcome<Option<u64>> {
         // What stays is tried again next time.
-        let _ = self.trim(None, 0, Patience::None);
+        let _ = self.trim(None, 0, Patience::Passing);
         let table = &mut *self.table.lock();
         let memory = &*self.backend.enter()?;
         let (size, guard) = (self.footprint(request.size()), self.abilities().granule);
         let room = self.room(&lane.pool, self.free_bytes(memory)?);
+        self.reserve_addresses(table, memory, size + 2 * guard);
         let Some(start) = table.holes.find(size + 2 * guard).filter(|_| size <= room) else {
             return Ok(None);
         };

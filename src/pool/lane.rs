@@ -28,6 +28,8 @@ pub(super) struct Cache {
     pub(super) activity: Activity,
     /// The fewest cached bytes since [`Card::release_unneeded`](super::Card::release_unneeded).
     pub(super) least_cached: u64,
+    /// The most allocated bytes since [`Card::take_recent_peak`](super::Card::take_recent_peak).
+    pub(super) recent_peak: u64,
     /// The first free that takes `totals.bytes_freed` to this also does the lane's chores.
     pub(super) chores_due: u64,
     /// The latest epoch of any free block.
@@ -36,12 +38,18 @@ pub(super) struct Cache {
     pub(super) waiting: Vec<Waiting>,
     /// Live, but allocated by other streams.
     pub(super) loans: BTreeMap<u64, Loan>,
+    /// The ids of the live blocks that have been asked for theirs.
+    pub(super) block_ids: BTreeMap<u64, u64>,
     pub(super) heap: Heap,
 }
 
 pub(super) struct Waiting {
     pub(super) block: Held,
+    /// The work of the other streams.
     pub(super) tickets: Vec<Ticket>,
+    /// The lane's own epoch at the free. The driver would not wait for that, but candle frees on
+    /// whichever thread drops a tensor, and orders nothing.
+    pub(super) epoch: u64,
 }
 
 pub(super) struct Loan {
@@ -60,10 +68,12 @@ impl Lane {
                 highs: Levels::default(),
                 activity: Activity::default(),
                 least_cached: 0,
+                recent_peak: 0,
                 chores_due: 0,
                 latest_free: 0,
                 waiting: Vec::new(),
                 loans: BTreeMap::new(),
+                block_ids: BTreeMap::new(),
                 heap: Heap::new(),
             }),
         })
@@ -85,37 +95,82 @@ impl Lane {
         cache.ticket(cache.latest_free)
     }
 
-    /// The work that its waiting blocks wait for.
+    /// The work that its waiting blocks wait for, that of its own stream included.
     pub(super) fn awaited(&self) -> Vec<Ticket> {
-        let mut tickets = Vec::new();
-        for ticket in self.lock().waiting.iter().flat_map(|block| &block.tickets) {
-            merge_ticket(&mut tickets, ticket);
+        let (cache, mut tickets) = (self.lock(), Vec::new());
+        for waiting in &cache.waiting {
+            let own = cache.ticket(waiting.epoch);
+            for ticket in waiting.tickets.iter().chain([&own]) {
+                merge_ticket(&mut tickets, ticket);
+            }
         }
         tickets
     }
 
-    /// Frees the waiting blocks whose other users have finished.
+    /// Frees the waiting blocks that no work uses any more.
     pub(super) fn settle(&self) {
+        self.settle_up_to(|cache| cache.timeline.finished());
+    }
+
+    /// Frees the waiting blocks that only the lane's own stream may still use.
+    pub(super) fn settle_for_own_use(&self) {
+        self.settle_up_to(|_| u64::MAX);
+    }
+
+    fn settle_up_to(&self, own_epoch: impl FnOnce(&Cache) -> u64) {
         let awaited = self.awaited();
-        if !awaited.is_empty() {
-            for ticket in awaited {
-                ticket.poll();
-            }
-            self.lock().free_waiting(Ticket::is_finished);
+        if awaited.is_empty() {
+            return;
+        }
+        for ticket in awaited {
+            ticket.poll();
+        }
+        let cache = &mut *self.lock();
+        let own_epoch = own_epoch(cache);
+        let is_ready = |waiting: &mut Waiting| {
+            waiting.epoch <= own_epoch && waiting.tickets.iter().all(Ticket::is_finished)
+        };
+        for waiting in cache.waiting.extract_if(.., is_ready).collect::<Vec<_>>() {
+            cache.release_as_of(waiting.block, waiting.epoch);
         }
     }
 
-    /// Frees waiting blocks by making the lane's stream, which is the caller's, wait instead.
-    pub(super) fn settle_on_device(&self) {
-        let own = Arc::clone(&self.lock().timeline);
-        let mut ordered = self.awaited();
+    /// Has the blocks that wait for this `work` of the lane's own stream, which is stuck, wait only
+    /// for the streams that freed them, as the driver's would.
+    pub(super) fn stop_waiting_for(&self, work: &Ticket) {
+        let fenced = work.timeline.fenced().min(work.epoch);
+        let cache = &mut *self.lock();
+        if Arc::ptr_eq(&cache.timeline, &work.timeline) {
+            let stuck = cache
+                .waiting
+                .iter_mut()
+                .filter(|waiting| waiting.epoch <= fenced);
+            stuck.for_each(|waiting| waiting.epoch = 0);
+        }
+    }
+
+    /// Frees about `bytes` of waiting blocks, by making the lane's stream, which is the caller's,
+    /// wait instead. It waits for as few frees as it can. Says whether any block went.
+    pub(super) fn settle_on_device(&self, bytes: u64) -> bool {
+        let (own, mut ordered) = {
+            let cache = self.lock();
+            (Arc::clone(&cache.timeline), cache.tickets_for(bytes))
+        };
         ordered.retain(|ticket| ticket.wait_on_device(&own).is_ok());
-        self.lock().free_waiting(|ticket| {
+        let is_over = |ticket: &Ticket| {
             let covers = |done: &Ticket| {
                 Arc::ptr_eq(&done.timeline, &ticket.timeline) && done.epoch >= ticket.epoch
             };
             ticket.is_finished() || ordered.iter().any(covers)
-        });
+        };
+        let cache = &mut *self.lock();
+        let ready = (cache.waiting).extract_if(.., |waiting| waiting.tickets.iter().all(is_over));
+        let ready: Vec<_> = ready.collect();
+        let has_any = !ready.is_empty();
+        for waiting in ready {
+            cache.release(waiting.block);
+        }
+        has_any
     }
 }
 
@@ -147,6 +202,7 @@ impl Cache {
             .wrapping_add(block.requested);
         let levels = self.levels();
         self.least_cached = self.least_cached.min(levels.cached);
+        self.recent_peak = self.recent_peak.max(levels.allocated);
         (levels.requested > self.ceilings.requested) | (levels.allocated > self.ceilings.allocated)
     }
 
@@ -166,6 +222,12 @@ impl Cache {
         self.heap.release(block, self.latest_free);
     }
 
+    /// Like [`Self::release`], for a block that the lane's stream last used in `epoch`.
+    pub(super) fn release_as_of(&mut self, block: Held, epoch: u64) {
+        self.latest_free = self.latest_free.max(epoch);
+        self.heap.release(block, epoch);
+    }
+
     pub(super) fn ticket(&self, epoch: u64) -> Ticket {
         Ticket {
             timeline: Arc::clone(&self.timeline),
@@ -178,13 +240,22 @@ impl Cache {
         self.timeline.finished() == u64::MAX
     }
 
-    fn free_waiting(&mut self, is_over: impl Fn(&Ticket) -> bool) {
-        let ready: Vec<_> = self
-            .waiting
-            .extract_if(.., |waiting| waiting.tickets.iter().all(&is_over))
-            .collect();
-        for waiting in ready {
-            self.release(waiting.block);
+    /// What the oldest waiting block of `bytes` waits for; else what the oldest few together do.
+    fn tickets_for(&self, bytes: u64) -> Vec<Ticket> {
+        let size = |waiting: &Waiting| self.heap.block(&waiting.block).size;
+        let can_be_awaited = |ticket: &Ticket| ticket.is_finished() || ticket.timeline.is_queue();
+        let candidates = || (self.waiting.iter()).filter(|w| w.tickets.iter().all(can_be_awaited));
+        let whole = candidates().find(|waiting| size(waiting) >= bytes);
+        let (mut tickets, mut found) = (Vec::new(), 0);
+        for waiting in whole.into_iter().chain(candidates()) {
+            if found >= bytes {
+                break;
+            }
+            found += size(waiting);
+            for ticket in &waiting.tickets {
+                merge_ticket(&mut tickets, ticket);
+            }
         }
+        tickets
     }
 }

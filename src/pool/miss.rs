@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::gather::Reach;
+use super::gather::{Reach, usable};
 use super::lane::{Cache, Loan};
 use super::{Account, Card, Event, Lane, Patience};
 use crate::Bytes;
@@ -85,19 +85,17 @@ impl Card {
         let mut result = self.climb_without_blocking(lane, request);
         // Pages can also be of the wrong size, in the wrong pool, or behind a fence that only the
         // host can wait for. Giving them back makes them whatever is needed.
-        let is_worth_waiting = match result {
-            Ok(Some(_)) => false,
-            Ok(None) | Err(Status::OUT_OF_MEMORY) => {
-                // Without tallow, what is idle in the driver's pool would have served the request.
-                let _ = self.backend.empty_other_caches();
-                self.could_ever_fit(&lane.pool, request.size())
+        for patience in Patience::BEFORE_FAILING {
+            if !matches!(result, Ok(None) | Err(Status::OUT_OF_MEMORY)) {
+                break;
             }
-            Err(_) => false,
-        };
-        if is_worth_waiting {
+            // Without tallow, what is idle in the driver's pool would have served the request.
+            let _ = self.backend.empty_other_caches();
+            if !self.could_ever_fit(&lane.pool, request.size()) {
+                break;
+            }
             self.table.lock().discard_aliases(&lane.pool);
-            // Whatever it could not release, the next attempt goes without.
-            let _ = self.trim(None, 0, Patience::Full);
+            self.give_way(0, patience);
             result = self.climb_without_blocking(lane, request);
         }
         match result {
@@ -117,7 +115,7 @@ impl Card {
         if self.has_guards {
             return self.allocate_guarded(lane, request);
         }
-        lane.settle();
+        lane.settle_for_own_use();
         if let Some(address) = self.search(lane, request, request.zone()) {
             return Ok(Some(address));
         }
@@ -132,19 +130,29 @@ impl Card {
         // Litter that cannot be cleared now is tried again at the next miss.
         let _ = self.clear_litter(table, memory);
         self.prune_lanes(table);
-        match self.gather(table, lane, request, Reach::Roomy(memory)) {
-            Ok(None) | Err(Status::OUT_OF_MEMORY) => {}
-            result => return result,
-        }
+        self.reserve_addresses(table, memory, request.size());
 
-        lane.settle_on_device();
-        if let Some(address) = self.search(lane, request, request.zone()) {
+        let gather = |table: &mut _, reach| match self.gather(table, lane, request, reach) {
+            Err(Status::OUT_OF_MEMORY) => Ok(None),
+            result => result,
+        };
+        if let Some(address) = gather(table, Reach::Roomy(memory))? {
             return Ok(Some(address));
         }
-        match self.gather(table, lane, request, Reach::Pressed(memory)) {
-            Ok(None) | Err(Status::OUT_OF_MEMORY) => Ok(self.borrow(lane, request)),
-            result => result,
+        self.adopt_waiting_pages(table, lane);
+        // All that needs no wait comes first: the work waited for may be waiting for this stream.
+        loop {
+            let found = match self.search(lane, request, request.zone()) {
+                None => gather(table, Reach::Pressed(memory))?,
+                found => found,
+            };
+            if let Some(address) = found.or_else(|| self.borrow(lane, request, false)) {
+                return Ok(Some(address));
+            } else if !lane.settle_on_device(request.size()) {
+                break;
+            }
         }
+        Ok(gather(table, Reach::Waiting(memory))?.or_else(|| self.borrow(lane, request, true)))
     }
 
     /// Looks through all of the lane's own free blocks in `zone`.
@@ -165,7 +173,7 @@ impl Card {
     }
 
     /// The last resort of a full card: any free block of the pool, in whichever lane and zone.
-    fn borrow(&self, lane: &Arc<Lane>, request: Request) -> Option<u64> {
+    fn borrow(&self, lane: &Arc<Lane>, request: Request, may_wait: bool) -> Option<u64> {
         let own = Zone::ALL
             .into_iter()
             .find_map(|zone| self.search(lane, request, zone));
@@ -184,8 +192,14 @@ impl Card {
                     .is_some()
         };
         self.lanes().iter().filter(is_lender).find_map(|lender| {
-            let ticket = lender.ticket();
-            if !ticket.poll() {
+            let mut ticket = usable(lender, lane, may_wait);
+            let fitting = {
+                let cache = lender.lock();
+                let blocks = cache.heap.free_blocks(request.size());
+                blocks.map(|block| block.epoch).min()
+            };
+            ticket.epoch = fitting.filter(|&epoch| epoch <= ticket.epoch)?;
+            if !ticket.is_finished() {
                 ticket.wait_on_device(&borrower).ok()?;
                 self.ledger
                     .lock()

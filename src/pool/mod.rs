@@ -26,6 +26,7 @@
 
 mod account;
 mod addresses;
+mod adoption;
 mod card;
 mod census;
 mod free;
@@ -56,6 +57,7 @@ mod stretch;
 mod survey;
 mod timeline;
 mod transfer;
+mod waits;
 
 pub(crate) use account::Account;
 pub(crate) use card::Card;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::survey::{IdlePage, Survey};
 use super::{Account, Card, Patience};
 use crate::backend::{Memory, Outcome};
 
@@ -23,7 +24,11 @@ impl Card {
 
     /// What the process can get if the driver has `free` bytes, once idle pages have gone back.
     pub(crate) fn available(&self, free: u64) -> u64 {
-        let idle = self.census(None).idle;
+        self.available_with(free, self.census(None).idle)
+    }
+
+    /// The same, once `idle` bytes have gone back.
+    pub(crate) fn available_with(&self, free: u64, idle: u64) -> u64 {
         let in_limit = self
             .limit()
             .saturating_sub(self.taken().saturating_sub(idle));
@@ -70,10 +75,13 @@ impl Card {
             .limit()
             .checked_sub(self.outside.load(Relaxed).saturating_add(bytes));
         let can_fit = |keep: &u64| self.book(None).levels.allocated <= *keep;
+        let admit_after = |keep, patience| {
+            self.give_way(keep, patience);
+            admit()
+        };
         admit()
             || keep.filter(can_fit).is_some_and(|keep| {
-                let _ = self.trim(None, keep, Patience::Full);
-                admit()
+                (Patience::BEFORE_FAILING.into_iter()).any(|patience| admit_after(keep, patience))
             })
     }
 
@@ -81,14 +89,47 @@ impl Card {
         self.outside.fetch_sub(bytes, Relaxed);
     }
 
-    /// Releases idle pages until the driver has `bytes` and the headroom. Says whether any went.
-    pub(crate) fn make_way(&self, bytes: u64, patience: Patience) -> Outcome<bool> {
+    /// Releases idle pages until the driver has `bytes` and the headroom.
+    pub(crate) fn make_way(&self, bytes: u64, patience: Patience) -> Outcome {
         let free = self.free_bytes(&*self.backend.enter()?)?;
         let wanted = bytes
             .saturating_add(self.headroom.bytes())
             .saturating_sub(free);
         let keep = self.ledger.lock().card.reserved.saturating_sub(wanted);
-        Ok(self.trim(None, keep, patience)? > 0)
+        self.give_way(keep, patience);
+        Ok(())
+    }
+
+    /// Releases idle pages, down to `keep` bytes, for a call that would otherwise fail. Whatever
+    /// cannot be released, that call goes without.
+    pub(crate) fn give_way(&self, keep: u64, patience: Patience) {
+        let lanes = self.lanes();
+        let so_far: Vec<_> =
+            (lanes.iter().map(|lane| lane.ticket().timeline.end_epoch())).collect();
+        let has_waited = self.trim(None, keep, patience).is_ok() && patience == Patience::Bounded;
+        if has_waited && self.ledger.lock().card.reserved > keep {
+            for (lane, work) in lanes.iter().zip(so_far) {
+                lane.stop_waiting_for(&work);
+            }
+            let _ = self.trim(None, keep, Patience::None);
+        }
+    }
+
+    /// The bytes of the idle pages that could go back to the driver at once.
+    pub(crate) fn finished_bytes(&self) -> u64 {
+        let lanes = self.lanes();
+        for lane in lanes.iter() {
+            lane.settle();
+            lane.ticket().poll();
+        }
+        let table = self.table.lock();
+        let mut survey = Survey::new(self.abilities().granule);
+        for lane in lanes.iter() {
+            let cache = lane.lock();
+            let finished = cache.timeline.finished();
+            survey.include(&table, lane, cache, finished);
+        }
+        survey.idle.iter().map(IdlePage::size).sum()
     }
 
     /// What counts against the limit.

@@ -1,5 +1,6 @@
 //! Gives pages back to the driver.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -14,16 +15,27 @@ use crate::safeguard::Safeguard;
 
 const BRIEF_WAIT: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
+/// Work that passes no fence for this long may be waiting for the caller.
+const STALL: Duration = Duration::from_secs(5);
 
 /// What to do about idle pages that queued work may still use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Patience {
     /// Keep them, and give up if another thread is in a miss.
-    None,
-    /// Like `None`, after waiting for a time too short to deadlock.
+    Passing,
+    /// Like `Passing`, after polling for a moment.
     Brief,
-    /// Wait for that work.
+    /// Keep them.
+    None,
+    /// Wait for that work while it makes progress.
+    Bounded,
+    /// Wait for that work. Only where the program has asked tallow itself for that.
     Full,
+}
+
+impl Patience {
+    /// What a call that has run out of memory tries, in turn.
+    pub(crate) const BEFORE_FAILING: [Self; 2] = [Self::None, Self::Bounded];
 }
 
 /// Whether a page goes that is larger than what is left to release.
@@ -58,7 +70,7 @@ impl Card {
         rounding: Rounding,
     ) -> Outcome<u64> {
         let excess = || self.ledger.lock().book(pool).reserved.saturating_sub(keep);
-        if excess() == 0 && patience != Patience::Full {
+        if excess() == 0 && patience <= Patience::Brief {
             return Ok(0);
         }
         let lanes = self.lanes_of(pool);
@@ -68,7 +80,7 @@ impl Card {
             Ok(())
         };
 
-        let table = if patience == Patience::Full {
+        let table = if patience > Patience::Brief {
             Some(self.table.lock())
         } else {
             self.table.try_lock()
@@ -78,7 +90,9 @@ impl Card {
         };
         let released = self.discard_finished(&mut table, &lanes, excess(), rounding);
         if !table.litter.is_empty() {
-            self.clear_litter(&mut table, &*self.backend.enter()?)?;
+            let memory = &*self.backend.enter()?;
+            self.clear_litter(&mut table, memory)?;
+            self.return_addresses(&mut table, memory);
         }
         self.prune_lanes(&mut table);
         waited.map(|()| released)
@@ -92,6 +106,16 @@ impl Card {
         }
         self.forget_high_water(pool);
         Ok(released)
+    }
+
+    /// Like [`Self::empty`], for a program that is done with the card, and hears of no failure.
+    pub(crate) fn clear(&self, patience: Patience) {
+        for card in std::iter::once(self).chain(self.overflow()) {
+            if let Err(status) = card.trim(None, 0, patience) {
+                log::debug!("GPU {} keeps some of its cache: {status}", self.ordinal());
+            }
+            card.forget_high_water(None);
+        }
     }
 
     pub(super) fn forget_high_water(&self, pool: Option<&Account>) {
@@ -121,31 +145,14 @@ impl Card {
         let patience = if is_empty {
             Patience::Brief
         } else {
-            Patience::None
+            Patience::Passing
         };
         // What stays is tried again when the host next waits for a stream.
         let _ = self.trim(Some(pool), 0, patience);
     }
 
-    /// To be called after the host has waited for a stream: the moment to give memory back.
-    pub(crate) fn after_wait(&self) {
-        self.restore_headroom(Patience::None);
-        if self.has_thresholds.load(Relaxed) {
-            for lane in self.lanes().iter() {
-                let _ = self.trim(
-                    Some(&lane.pool),
-                    lane.pool.release_threshold(),
-                    Patience::None,
-                );
-            }
-        }
-    }
-
     /// Forgets pages that cannot be mapped, because they have died with their context.
     pub(crate) fn forget_unmapped_pages(&self) {
-        if self.abilities().addresses.is_some() {
-            return;
-        }
         let mut table = self.table.lock();
         for home in std::mem::replace(&mut *table, PageTable::new(self.abilities()))
             .pages
@@ -160,6 +167,7 @@ impl Card {
             cache.totals.frees = cache.totals.allocations;
             cache.waiting.clear();
             cache.loans.clear();
+            cache.block_ids.clear();
             cache.heap = Heap::new();
         }
         self.ledger
@@ -171,18 +179,33 @@ impl Card {
     /// Gives the work that uses the lanes' free and waiting blocks its time to end.
     fn let_finish(&self, lanes: &[Arc<Lane>], patience: Patience) -> Outcome {
         let deadline = Instant::now() + BRIEF_WAIT;
-        let finish = |ticket: &Ticket| match patience {
-            Patience::Full => match ticket.wait_on_host() {
-                // A graph, or a stream that is capturing: only the program can end those.
+        let stall = Cell::new(STALL);
+        let finish = |ticket: &Ticket| {
+            let waited = match patience {
+                Patience::Full => ticket.wait_on_host(),
+                Patience::Bounded => {
+                    let start = Instant::now();
+                    let waited = ticket.wait_while_it_moves(stall.get());
+                    // Each of several streams that are stuck need not be given the whole time.
+                    let left = stall.get().saturating_sub(start.elapsed());
+                    waited.inspect_err(|_| stall.set(left.max(BRIEF_WAIT)))
+                }
+                Patience::Passing | Patience::Brief | Patience::None => {
+                    let may_end = patience == Patience::Brief && ticket.timeline.is_queue();
+                    while !ticket.poll()
+                        && may_end
+                        && ticket.is_fenced()
+                        && Instant::now() < deadline
+                    {
+                        std::thread::sleep(POLL_INTERVAL);
+                    }
+                    Ok(())
+                }
+            };
+            match waited {
+                // A graph, a capture, or work that is stuck: only the program can end those.
                 Err(Status::NOT_READY) => Ok(()),
                 result => result,
-            },
-            Patience::None | Patience::Brief => {
-                let may_end = patience == Patience::Brief && ticket.timeline.is_queue();
-                while !ticket.poll() && may_end && Instant::now() < deadline {
-                    std::thread::sleep(POLL_INTERVAL);
-                }
-                Ok(())
             }
         };
         let mut result = Ok(());
@@ -199,7 +222,7 @@ impl Card {
                 result = result.and(finish(&lane.ticket()));
             }
         }
-        if patience == Patience::Full {
+        if patience >= Patience::Bounded {
             let mut users = Vec::new();
             self.table
                 .lock()

@@ -37,7 +37,7 @@ impl Card {
                 return None;
             } else if round == 0 && self.can_stretch_limit() {
                 // Stretching is for good, and a prefetch may only have had pages in hand.
-                let _ = self.trim(None, 0, Patience::Full);
+                self.give_way(0, Patience::Bounded);
             } else if !self.stretch_limit() && !self.call_rescue(pool, bytes) {
                 return None;
             }

@@ -79,7 +79,7 @@ impl Stretch {
             // Idle pages that are of another size or pool, or unfinished, can still make way.
             Err(Status::OUT_OF_MEMORY) if card.could_ever_fit(&lane.pool, lacking) => {
                 card.table.lock().discard_aliases(&lane.pool);
-                let _ = card.trim(None, 0, Patience::Full);
+                card.give_way(0, Patience::Bounded);
                 self.extend(lane, lacking)
             }
             outcome => outcome,
@@ -125,6 +125,7 @@ impl Stretch {
         let card = self.card;
         let _ = card.clear_litter(table, memory);
         let end = if self.block.is_empty() {
+            card.reserve_addresses(table, memory, self.span);
             table.holes.find(self.span)
         } else {
             let is_in_lane = |owner| Arc::ptr_eq(&owner, lane);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::lane::Cache;
 use super::pages::PageTable;
-use super::{Lane, Ticket};
+use super::{Lane, Ticket, Timeline};
 use crate::heap::{FreeBlock, Zone};
 use crate::sync::MutexGuard;
 
@@ -16,7 +16,8 @@ pub(super) struct IdlePage {
     /// Its number in the page table.
     pub(super) number: usize,
     pub(super) zone: Zone,
-    epoch: u64,
+    /// The last epoch in which its lane used it.
+    pub(super) epoch: u64,
     donor: usize,
 }
 
@@ -73,9 +74,13 @@ impl<'a> Survey<'a> {
     ) {
         let found = self.idle.len();
         for block in cache.heap.free_blocks(self.granule) {
-            if block.epoch <= epoch {
-                self.add(table, &cache, block);
-            }
+            self.add(table, &cache, block);
+        }
+        if epoch != u64::MAX {
+            refine_epochs(&mut self.idle[found..], &cache);
+            self.idle
+                .extract_if(found.., |page| page.epoch > epoch)
+                .for_each(drop);
         }
         if self.idle.len() > found {
             self.donors.push((lane, cache));
@@ -109,6 +114,11 @@ impl<'a> Survey<'a> {
             }));
     }
 
+    /// Whether `stream` would have to wait before it used `page`.
+    pub(super) fn must_wait(&self, page: &IdlePage, stream: &Arc<Timeline>) -> bool {
+        !page.is_finished && !Arc::ptr_eq(&self.donors[page.donor].1.timeline, stream)
+    }
+
     /// Takes the pages with these indices, in this order, and unlocks the lanes.
     pub(super) fn claim(mut self, chosen: &[usize]) -> Vec<Claim> {
         let pages = || chosen.iter().map(|&index| &self.idle[index]);
@@ -134,6 +144,21 @@ impl<'a> Survey<'a> {
                 }
             })
             .collect()
+    }
+}
+
+/// Gives each page the epoch of its own last free, where it has that of a merged block.
+fn refine_epochs(pages: &mut [IdlePage], cache: &Cache) {
+    let is_in_doubt = |page: &&mut IdlePage| !page.is_finished && page.zone == Zone::Large;
+    let mut pages: Vec<_> = pages.iter_mut().filter(is_in_doubt).collect();
+    if pages.is_empty() {
+        return;
+    }
+    pages.sort_unstable_by_key(|page| page.home.start);
+    let homes: Vec<_> = pages.iter().map(|page| page.home.clone()).collect();
+    for (page, epoch) in pages.into_iter().zip(cache.heap.epochs_of(&homes)) {
+        page.epoch = page.epoch.min(epoch);
+        page.is_finished = page.epoch <= cache.timeline.finished();
     }
 }
 

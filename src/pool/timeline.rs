@@ -1,25 +1,31 @@
 //! Knows how far a stream has got, without a driver call on each free.
 //!
-//! A free only notes the current epoch. A fence is made later, when somebody else wants the
-//! memory, and ends that epoch. Such a late fence also covers work that was queued after the free,
-//! which may itself wait for the one who asks. So fences are polled, and waited for only when the
-//! card is full.
+//! A free only notes the current epoch. An epoch ends with a fence, or with a wait of the host.
+//!
+//! A *prompt* fence is made right after a free, so it covers only work that the driver's own pool
+//! would wait for too. Any other is *late*: it also covers work that was queued after the free,
+//! which may itself wait for the one who asks. So no stream is ever made to wait for a late fence,
+//! and the host does so only for as long as the work makes progress.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// More would only make polling slower: a later fence covers all that an earlier one does.
-const MAX_FENCES: usize = 4;
+/// The driver lets a stream run about this many launches ahead.
+const MAX_FENCES: usize = 1024;
+/// After this many new fences the old ones are polled, so that their events can be used again.
+const FENCES_PER_POLL: usize = 32;
 
 /// A fence, and the last epoch that it covers.
 #[derive(Clone)]
-pub(super) struct Mark {
-    pub(super) epoch: u64,
-    pub(super) fence: Arc<dyn Fence>,
+struct Mark {
+    epoch: u64,
+    fence: Arc<dyn Fence>,
+    is_prompt: bool,
 }
 
 pub(crate) struct Timeline {
@@ -41,8 +47,12 @@ impl Timeline {
 
     /// The timeline of work that is on no stream, and ends with `fence`.
     pub(crate) fn ending_with(fence: Arc<dyn Fence>) -> Arc<Self> {
-        let epoch = u64::MAX;
-        Self::with(None, VecDeque::from([Mark { epoch, fence }]))
+        let mark = Mark {
+            epoch: u64::MAX,
+            fence,
+            is_prompt: false,
+        };
+        Self::with(None, VecDeque::from([mark]))
     }
 
     /// The timeline of the host, whose work is over by the time that its memory is freed.
@@ -103,16 +113,32 @@ impl Timeline {
         }
     }
 
-    /// Ends the current epoch, if a fence can be made.
+    /// See [`Stream::context`].
+    pub(crate) fn context(&self) -> Option<u64> {
+        self.stream.as_ref()?.context()
+    }
+
+    /// Ends the current epoch with a prompt fence, if one can be made. Only for use in a call of
+    /// the program's that names the stream.
     pub(crate) fn fence(&self) {
-        self.record(&mut self.marks.lock(), Urgency::Routine);
+        if self.is_queue() && !self.is_closed() {
+            self.record(&mut self.marks.lock(), Urgency::Prompt);
+        }
+    }
+
+    /// Ends the current epoch with no fence, because the host is about to wait for the stream.
+    pub(crate) fn end_epoch(self: &Arc<Self>) -> Ticket {
+        Ticket {
+            timeline: Arc::clone(self),
+            epoch: self.next_epoch(),
+        }
     }
 
     /// To be called before the stream's handle becomes invalid.
     pub(crate) fn close(&self) {
         let mut marks = self.marks.lock();
         if !self.closed.swap(true, SeqCst) {
-            self.record(&mut marks, Urgency::Routine);
+            self.record(&mut marks, Urgency::Prompt);
             self.stream.iter().for_each(|stream| stream.close());
         }
     }
@@ -129,23 +155,44 @@ impl Timeline {
         if epoch > self.finished() {
             let mut marks = self.marks.lock();
             self.find_or_record(&mut marks, epoch, Urgency::Routine);
-            if let Some(last) = marks.iter().rposition(|mark| mark.fence.has_passed()) {
-                self.finished.fetch_max(marks[last].epoch, SeqCst);
-                marks.drain(..=last);
-            }
+            self.drop_passed(&mut marks);
         }
         self.finished()
     }
 
-    /// The earliest fence that covers `epoch`, even if making it stalls other streams.
-    pub(super) fn cover(&self, epoch: u64) -> Option<Mark> {
-        self.find_or_record(&mut self.marks.lock(), epoch, Urgency::Pressing)
+    /// The last epoch that a pending fence covers, or 0.
+    pub(super) fn fenced(&self) -> u64 {
+        self.marks.lock().back().map_or(0, |mark| mark.epoch)
     }
 
-    /// Orders this stream's later work behind `mark`. Only for the stream's own users.
-    pub(super) fn wait_on_device(&self, mark: &Mark) -> Outcome {
-        let stream = self.stream.as_ref().ok_or(Status::NOT_READY)?;
-        stream.wait_for(&*mark.fence)
+    /// The last epoch that a prompt fence covers, or that has finished.
+    pub(super) fn promptly_fenced(&self) -> u64 {
+        let marks = self.marks.lock();
+        let last = marks.iter().rfind(|mark| mark.is_prompt);
+        last.map_or(0, |mark| mark.epoch).max(self.finished())
+    }
+
+    /// Returns the epoch that has ended.
+    fn next_epoch(&self) -> u64 {
+        // A closed stream gets no more work, so its last epoch has every later free too.
+        let last = if self.is_closed() { u64::MAX } else { 0 };
+        self.epoch.fetch_add(1, SeqCst).max(last)
+    }
+
+    /// Fences pass in order, so a search finds the last that has. Mostly that is the newest.
+    fn drop_passed(&self, marks: &mut VecDeque<Mark>) {
+        let mut passed = marks.partition_point(|mark| mark.epoch <= self.finished());
+        let (mut pending, mut next) = (marks.len(), marks.len().saturating_sub(1));
+        while passed < pending {
+            if marks[next].fence.has_passed() {
+                self.finished.fetch_max(marks[next].epoch, SeqCst);
+                passed = next + 1;
+            } else {
+                pending = next;
+            }
+            next = passed.midpoint(pending);
+        }
+        marks.drain(..passed);
     }
 
     fn find_or_record(
@@ -154,20 +201,22 @@ impl Timeline {
         epoch: u64,
         urgency: Urgency,
     ) -> Option<Mark> {
-        let found = marks.iter().find(|mark| mark.epoch >= epoch).cloned();
-        found.or_else(|| self.record(marks, urgency))
+        let found = marks.get(marks.partition_point(|mark| mark.epoch < epoch));
+        found.cloned().or_else(|| self.record(marks, urgency))
     }
 
     fn record(&self, marks: &mut VecDeque<Mark>, urgency: Urgency) -> Option<Mark> {
-        let ended = self.epoch.fetch_add(1, SeqCst);
+        if !marks.is_empty() && marks.len().is_multiple_of(FENCES_PER_POLL) {
+            self.drop_passed(marks);
+        }
         let mark = Mark {
-            // A closed stream gets no more work, so its fence covers every later free too.
-            epoch: if self.is_closed() { u64::MAX } else { ended },
+            epoch: self.next_epoch(),
             fence: self.stream.as_ref()?.fence(urgency)?,
+            is_prompt: urgency == Urgency::Prompt,
         };
         if marks.len() == MAX_FENCES {
-            // The oldest stays: on a stream that is always busy, it is the one that passes.
-            marks.remove(1);
+            // The old ones stay: they are the ones from before whatever the stream is stuck on.
+            marks.pop_back();
         }
         marks.push_back(mark.clone());
         Some(mark)
@@ -183,12 +232,36 @@ pub(crate) struct Ticket {
 
 impl Ticket {
     /// Goes by what is known, without asking the driver.
-    pub(super) fn is_finished(&self) -> bool {
+    pub(crate) fn is_finished(&self) -> bool {
         self.epoch <= self.timeline.finished()
     }
 
     pub(crate) fn poll(&self) -> bool {
         self.epoch <= self.timeline.poll(self.epoch)
+    }
+
+    /// To be called once the host has waited for the work by other means.
+    pub(crate) fn note_finished(&self) {
+        self.timeline.finished.fetch_max(self.epoch, SeqCst);
+    }
+
+    /// Whether polling can tell when the work has ended.
+    pub(super) fn is_fenced(&self) -> bool {
+        self.epoch <= self.timeline.fenced()
+    }
+
+    /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no
+    /// fence for `limit`.
+    pub(super) fn wait_while_it_moves(&self, limit: Duration) -> Outcome {
+        while let Some(mark) = self.pending_mark()? {
+            let before = self.timeline.poll(self.epoch);
+            match mark.fence.wait_within(limit) {
+                Ok(()) => drop(self.timeline.finished.fetch_max(mark.epoch, SeqCst)),
+                Err(Status::NOT_READY) if self.timeline.poll(self.epoch) > before => {}
+                Err(status) => return Err(status),
+            }
+        }
+        Ok(())
     }
 
     /// Blocks until the work has ended. The caller must hold no lock.
@@ -205,7 +278,11 @@ impl Ticket {
         if Arc::ptr_eq(&self.timeline, waiter) {
             return Ok(());
         }
-        (self.pending_mark()?).map_or(Ok(()), |mark| waiter.wait_on_device(&mark))
+        let Some(mark) = self.pending_mark()? else {
+            return Ok(());
+        };
+        let stream = waiter.stream.as_ref().ok_or(Status::NOT_READY)?;
+        stream.wait_for(&*mark.fence)
     }
 
     /// A fence to wait for, unless the work has finished.

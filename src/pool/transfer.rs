@@ -104,11 +104,10 @@ impl Card {
         }
 
         let moved = plan.moved as u64;
+        let (zone, epoch) = (request.zone(), last_use(lane, &plan));
         let homes = self.settle_in(table, lane, plan, &progress.created);
         let mut cache = lane.lock();
-        // The current epoch also covers the waits that were just queued.
-        cache.latest_free = cache.timeline.epoch();
-        let (zone, epoch) = (request.zone(), cache.latest_free);
+        cache.latest_free = cache.latest_free.max(epoch);
         match homes {
             Some(homes) if can_map => cache.heap.add(zone, homes, epoch),
             Some(homes) => cache.heap.add_apart(zone, homes, epoch),
@@ -205,6 +204,18 @@ impl Card {
         }
         covered
     }
+}
+
+/// The epoch of `lane` after which no work uses the plan's pages.
+fn last_use(lane: &Lane, plan: &Transfer) -> u64 {
+    let own = Arc::clone(&lane.lock().timeline);
+    let epochs = plan.reused.iter().map(|(claim, _)| match &claim.users {
+        users if users.is_finished() => 0,
+        users if Arc::ptr_eq(&users.timeline, &own) => users.epoch,
+        // It covers the wait that has just been queued.
+        _ => own.epoch(),
+    });
+    epochs.max().unwrap_or(0)
 }
 
 impl Progress {

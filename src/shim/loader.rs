@@ -49,6 +49,26 @@ impl Library {
         dlopen(None, 0).expect("the program is loaded")
     }
 
+    /// The program, and then each loaded object.
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        unsafe extern "C" fn add(
+            object: *mut libc::dl_phdr_info,
+            _: usize,
+            paths: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader gives a string for each object, and `paths` is the vector below.
+            unsafe {
+                (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into())
+            };
+            0
+        }
+        let mut paths = Vec::<CString>::new();
+        // SAFETY: the vector outlasts the call.
+        unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut paths).cast()) };
+        let objects = paths.into_iter().filter_map(|path| Self::loaded(&path));
+        std::iter::once(Self::program()).chain(objects)
+    }
+
     /// The shared library that holds this code, now kept for good. `None` if the program holds it.
     pub(super) fn pin_own() -> Option<Self> {
         let own = object_at(Self::pin_own as *const () as usize)?;

@@ -102,6 +102,19 @@ pub fn driver_symbol(name: &CStr) -> Option<usize> {
     driver().ok()?.library.symbol(name)
 }
 
+/// `names` in the library that defines the first of them: one that is loaded, however privately,
+/// or else the first of `libraries` that can be opened.
+pub(crate) fn symbols_beside<const N: usize>(
+    names: [&CStr; N],
+    libraries: &[&CStr],
+) -> Option<[Option<usize>; N]> {
+    let opened = libraries.iter().filter_map(|name| Library::open(name).ok());
+    let path =
+        (Library::all().chain(opened)).find_map(|library| library.path_of_definer(names[0]))?;
+    let library = Library::loaded(&path)?;
+    Some(names.map(|name| library.symbol(name)))
+}
+
 /// The entry point `name` of the first copy of tallow that was armed in this process.
 pub fn hosted(name: &CStr) -> Option<usize> {
     loaded_symbol(CUDA.host, name)

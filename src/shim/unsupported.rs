@@ -24,6 +24,10 @@ impl Library {
         Self
     }
 
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        std::iter::empty()
+    }
+
     pub(super) fn pin_own() -> Option<Self> {
         None
     }

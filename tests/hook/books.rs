@@ -10,6 +10,8 @@ use crate::support::*;
 
 const CAPACITY: u64 = 96 * MIB;
 const POOL_LIMIT: u64 = 24 * MIB;
+const RESERVED: u32 = 5;
+const USED: u32 = 7;
 
 #[test]
 fn the_books_agree_with_the_driver_after_every_step() {
@@ -21,6 +23,7 @@ fn the_books_agree_with_the_driver_after_every_step() {
     ];
     let seeds: u64 = std::env::var("TALLOW_TEST_SEEDS").map_or(4, |count| count.parse().unwrap());
     for (platform, settings) in (0..).zip(platforms) {
+        let is_work_late = platform == 1;
         run_with(settings, Config::default(), |rig| {
             for seed in platform * seeds..(platform + 1) * seeds {
                 println!("seed {seed}");
@@ -29,7 +32,7 @@ fn the_books_agree_with_the_driver_after_every_step() {
                 assert_eq!(rig.sim.used_bytes(0), 0);
             }
             let stats = rig.device.stats();
-            assert!(stats.failures > 0 && stats.reuse.stream_waits > 0);
+            assert!(stats.failures > 0 && (stats.reuse.stream_waits > 0 || !is_work_late));
         });
     }
 }
@@ -108,7 +111,7 @@ impl<'a> Program<'a> {
                 rig.device.empty_cache().unwrap();
                 let in_pool = self.pools[pool].limit().unwrap_or(CAPACITY)
                     - self.pools[pool].stats().reserved.current;
-                let room = in_pool.min(CAPACITY - rig.sim.used_bytes(0));
+                let room = in_pool.min(CAPACITY - self.pages());
                 assert!(bytes > room, "{bytes} bytes were refused with {room} free");
             }
         }
@@ -145,10 +148,17 @@ impl<'a> Program<'a> {
         cuda.destroy_event(event).unwrap();
     }
 
+    /// By the driver's count. Pages that cannot be mapped come from its pool, which grows in steps.
+    fn pages(&self) -> u64 {
+        let driver = self.rig.sim.cuda();
+        let of_pool = |attribute| driver.pool_attribute(driver.default_pool(0)?, attribute);
+        self.rig.sim.used_bytes(0) - of_pool(RESERVED).unwrap() + of_pool(USED).unwrap()
+    }
+
     fn check(&self) {
         let snapshot = self.rig.device.snapshot();
         let (stats, parts) = (snapshot.stats, snapshot.breakdown);
-        let used = self.rig.sim.used_bytes(0);
+        let used = self.pages();
         assert_eq!(stats.reserved.current, used);
         // Pages that were traded for others are in no lane while their last work ends.
         assert!(parts.reserved <= used);

@@ -116,6 +116,25 @@ fn a_pinned_buffer_is_reused_only_after_its_copies_on_any_stream() {
 }
 
 #[test]
+fn a_pinned_buffer_that_is_dropped_in_a_capture_is_reused_after_its_copies() {
+    run(card(GIB).work(Work::UntilWaited), |rig| {
+        let stream = rig.context().new_stream().unwrap();
+        let mut on_card = Buffer::<u32>::zeros(&stream, 2).unwrap();
+        let mut staged = PinnedBuffer::<u32>::zeros(&stream, 2).unwrap();
+        staged.as_mut_slice().unwrap().fill(5);
+        stream.memcpy_htod(&staged, &mut on_card).unwrap();
+        let handle = Stream(stream.cu_stream().addr());
+        rig.capture(handle, CaptureMode::Relaxed, || drop(staged));
+
+        drop(PinnedBuffer::<u32>::zeros(&stream, 2).unwrap());
+        assert_eq!(stream.clone_dtoh(&on_card).unwrap(), [5, 5]);
+        let pinned = rig.device.pinned_pool().unwrap();
+        pinned.empty_cache().unwrap();
+        assert_eq!(pinned.stats().reserved.current, 0);
+    });
+}
+
+#[test]
 fn a_pinned_buffer_carries_data_between_cards() {
     run(
         Settings::new().cards([GIB, GIB]).work(Work::UntilWaited),

@@ -206,22 +206,26 @@ fn however_a_capture_ends_hits_are_cheap_again_and_nothing_is_lost() {
         },
     ];
     for end in endings {
-        run(card(GIB), |rig| {
-            let stream = rig.cuda.create_stream().unwrap();
-            let input = rig.allocate_on(stream, 8 * MIB);
-            rig.cuda.begin_capture(stream, CaptureMode::Global).unwrap();
-            rig.cuda.free_async(input, stream).unwrap();
-            end(rig, stream);
-            rig.sim.finish();
+        run_with(
+            card(GIB),
+            Config::default().captures(Captures::Hooked),
+            |rig| {
+                let stream = rig.cuda.create_stream().unwrap();
+                let input = rig.allocate_on(stream, 8 * MIB);
+                rig.cuda.begin_capture(stream, CaptureMode::Global).unwrap();
+                rig.cuda.free_async(input, stream).unwrap();
+                end(rig, stream);
+                rig.sim.finish();
 
-            let pair = || rig.free(rig.cuda.alloc_async(512, OWN).unwrap());
-            let others = || rig.sim.total_calls() - rig.sim.calls("cuCtxGetCurrent");
-            pair();
-            let before = others();
-            (0..100).for_each(|_| pair());
-            assert_eq!(others(), before);
-            rig.assert_nothing_is_left();
-        });
+                let pair = || rig.free(rig.cuda.alloc_async(512, OWN).unwrap());
+                let others = || rig.sim.total_calls() - rig.sim.calls("cuCtxGetId");
+                pair();
+                let before = others();
+                (0..100).for_each(|_| pair());
+                assert_eq!(others(), before);
+                rig.assert_nothing_is_left();
+            },
+        );
     }
 }
 
@@ -253,19 +257,23 @@ fn captures_begun_out_of_tallows_sight_are_found_by_asking() {
 #[test]
 fn a_free_in_a_capture_on_a_stream_of_the_runtimes_starts_the_asking() {
     let log = Log::start();
-    run(card(GIB), |rig| {
-        let (runtime, input) = (rig.sim.cuda(), rig.allocate(8 * MIB));
-        rig.cuda.synchronize(OWN).unwrap();
-        let stream = runtime.create_stream().unwrap();
-        let (graph, ()) = capture(runtime, stream, CaptureMode::Global, || {
-            rig.sim.kernel(stream, &[input]).unwrap();
-            rig.cuda.free_async(input, stream).unwrap();
-            rig.on_new_thread(keep_tallow_busy);
-        });
-        assert!(are_apart(rig.allocate(8 * MIB), input, 8 * MIB));
-        rig.cuda.launch_graph(graph, stream).unwrap();
-        assert_eq!(log.count("set `captures:ask`"), 1);
-    });
+    run_with(
+        card(GIB),
+        Config::default().captures(Captures::Hooked),
+        |rig| {
+            let (runtime, input) = (rig.sim.cuda(), rig.allocate(8 * MIB));
+            rig.cuda.synchronize(OWN).unwrap();
+            let stream = runtime.create_stream().unwrap();
+            let (graph, ()) = capture(runtime, stream, CaptureMode::Global, || {
+                rig.sim.kernel(stream, &[input]).unwrap();
+                rig.cuda.free_async(input, stream).unwrap();
+                rig.on_new_thread(keep_tallow_busy);
+            });
+            assert!(are_apart(rig.allocate(8 * MIB), input, 8 * MIB));
+            rig.cuda.launch_graph(graph, stream).unwrap();
+            assert_eq!(log.count("remove `captures:hooked`"), 1);
+        },
+    );
 }
 
 #[test]

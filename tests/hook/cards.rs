@@ -138,20 +138,20 @@ fn peer_access_reaches_old_pages_their_old_addresses_and_later_moves() {
 }
 
 #[test]
-fn peer_access_can_be_granted_before_a_card_is_used_or_by_a_setting() {
+fn peers_have_access_by_default_and_otherwise_once_it_is_granted() {
+    let closed = || Config::default().peer_access(false);
     let use_from_first_card = |rig: &Rig| {
         let owner = rig.worker_in(rig.cuda.retain_primary(1).unwrap());
         let block = owner.run(|rig| rig.allocate(8 * MIB));
         rig.sim.kernel(OWN, &[block]).unwrap();
     };
-    run(two_cards(), |rig| {
+    run_with(two_cards(), closed(), |rig| {
         let pool = rig.cuda.default_pool(1).unwrap();
         rig.cuda.set_pool_access(pool, 0).unwrap();
         use_from_first_card(rig);
     });
-    let config = Config::default().peer_access(true);
-    run_with(two_cards(), config, use_from_first_card);
-    run(two_cards(), |rig| {
+    run(two_cards(), use_from_first_card);
+    run_with(two_cards(), closed(), |rig| {
         let own_pool = rig.cuda.create_pool(1).unwrap();
         rig.cuda.set_pool_access(own_pool, 0).unwrap();
         use_from_first_card(rig);
@@ -161,7 +161,7 @@ fn peer_access_can_be_granted_before_a_card_is_used_or_by_a_setting() {
 
 #[test]
 fn a_peer_that_the_driver_refuses_is_an_error_and_is_not_asked_for_again() {
-    run(two_cards(), |rig| {
+    run_with(two_cards(), Config::default().peer_access(false), |rig| {
         rig.allocate(8 * MIB);
         rig.sim
             .fail_nth_call("cuMemSetAccess", 2, Code::INVALID_DEVICE);

@@ -87,8 +87,8 @@ fn whichever_call_fails_as_a_context_ends_no_dead_event_is_used() {
 fn a_context_can_end_while_another_thread_asks_about_its_card() {
     run(Settings::new().cards([GIB, GIB]).contents(false), |rig| {
         let monitor = rig.worker_in(rig.cuda.retain_primary(1).unwrap());
-        let (_running, stopped) = std::sync::mpsc::channel::<()>();
-        monitor.start(move |rig| {
+        let (running, stopped) = std::sync::mpsc::channel::<()>();
+        let monitored = monitor.start(move |rig| {
             while stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
                 rig.device.memory_info().unwrap();
             }
@@ -100,6 +100,8 @@ fn a_context_can_end_while_another_thread_asks_about_its_card() {
             std::thread::sleep(std::time::Duration::from_micros(200));
             rig.cuda.bind(0).unwrap();
         }
+        drop(running);
+        monitored.recv().expect("the monitor has not panicked");
     });
 }
 

@@ -1,8 +1,12 @@
-//! Events that were never recorded are recycled, and no others.
+//! With `recycle_events`, events that were never recorded are recycled, and no others.
 
 use tallow::Config;
 
 use crate::support::*;
+
+fn recycling(settings: Settings, body: impl FnOnce(&Rig)) {
+    run_with(settings, Config::default().recycle_events(true), body);
+}
 
 fn churn(rig: &Rig) -> u64 {
     for _ in 0..100 {
@@ -15,18 +19,17 @@ fn churn(rig: &Rig) -> u64 {
 
 #[test]
 fn unused_events_never_reach_the_driver_again() {
-    run(card(GIB), |rig| assert_eq!(churn(rig), 1));
+    recycling(card(GIB), |rig| assert_eq!(churn(rig), 1));
 }
 
 #[test]
-fn the_setting_turns_recycling_off() {
-    let config = Config::default().recycle_events(false);
-    run_with(card(GIB), config, |rig| assert_eq!(churn(rig), 100));
+fn by_default_no_event_is_recycled() {
+    run(card(GIB), |rig| assert_eq!(churn(rig), 100));
 }
 
 #[test]
 fn a_recorded_event_does_not_come_back_to_delay_its_next_owner() {
-    run(card(GIB), |rig| {
+    recycling(card(GIB), |rig| {
         let _held = rig.sim.hold(OWN, &[]).unwrap();
         let used = rig.cuda.create_event().unwrap();
         rig.cuda.record(used, OWN).unwrap();
@@ -41,7 +44,7 @@ fn a_recorded_event_does_not_come_back_to_delay_its_next_owner() {
 
 #[test]
 fn a_recycled_event_orders_a_stream_that_is_added_later() {
-    run(card(GIB), |rig| {
+    recycling(card(GIB), |rig| {
         churn(rig);
         let event = rig.cuda.create_event().unwrap();
         let held = rig.sim.hold(OWN, &[]).unwrap();
@@ -56,7 +59,7 @@ fn a_recycled_event_orders_a_stream_that_is_added_later() {
 
 #[test]
 fn spare_events_keep_to_their_context_and_end_with_it() {
-    run(Settings::new().cards([GIB, GIB]), |rig| {
+    recycling(Settings::new().cards([GIB, GIB]), |rig| {
         let is_usable = || rig.cuda.record(rig.cuda.create_event().unwrap(), OWN);
         churn(rig);
         rig.cuda.bind(1).unwrap();
@@ -65,6 +68,11 @@ fn spare_events_keep_to_their_context_and_end_with_it() {
         churn(rig);
         rig.cuda.reset_primary(1).unwrap();
         rig.cuda.bind(1).unwrap();
+        assert_eq!(is_usable(), Ok(()));
+
+        churn(rig);
+        rig.sim.cuda().runtime_reset().unwrap();
+        rig.sim.cuda().runtime_set_card(1).unwrap();
         assert_eq!(is_usable(), Ok(()));
     });
 }

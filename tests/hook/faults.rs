@@ -111,7 +111,8 @@ fn whichever_driver_call_fails_nothing_is_lost_and_the_next_request_works() {
 
 #[test]
 fn whichever_call_fails_while_a_card_is_first_used_the_next_request_works() {
-    run(Settings::new().cards([64 * MIB; 64]), |rig| {
+    let config = Config::default().peer_access(false);
+    run_with(Settings::new().cards([64 * MIB; 64]), config, |rig| {
         for card in 1.. {
             rig.cuda.bind(card).unwrap();
             let failures = rig.sim.injected_failures();

@@ -1,6 +1,6 @@
 //! Graphs that never run together share one pool, and nothing else meets its memory.
 
-use tallow::{Captures, Config};
+use tallow::{Captures, Config, Mode};
 use tallow_sim::cuda::{CaptureMode, Executable};
 use tallow_sim::{Quirk, Work};
 
@@ -59,7 +59,12 @@ fn two_graphs_alternate_with_ordinary_allocations_in_flat_memory() {
                 rig.assert_stamped(ordinary, 4 * MIB);
                 rig.free(ordinary);
             }
-            assert_eq!(rig.sim.peak_bytes(0), 18 * MIB);
+            // Without virtual memory the pages come from the driver's pool, which rounds up.
+            let peak = match rig.device.mode() {
+                Mode::Caching => rig.device.stats().reserved.peak,
+                _ => rig.sim.peak_bytes(0),
+            };
+            assert_eq!(peak, 18 * MIB);
         });
     }
 }

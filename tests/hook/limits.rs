@@ -44,6 +44,7 @@ fn a_full_pool_leaves_the_rest_of_the_card_to_others() {
 fn the_driver_reports_what_can_really_be_had() {
     capped_at_a_quarter(|rig| {
         rig.thin_out(&rig.fill(32 * MIB));
+        rig.cuda.synchronize(OWN).unwrap();
         assert_eq!(rig.cuda.memory_info(), Ok((128 * MIB, 256 * MIB)));
         rig.allocate(128 * MIB);
         assert_eq!(rig.cuda.memory_info(), Ok((0, 256 * MIB)));

@@ -8,6 +8,7 @@ mod cards;
 mod complaints;
 mod debugging;
 mod defragmentation;
+mod drop_in;
 mod endings;
 mod events;
 mod faults;

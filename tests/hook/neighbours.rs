@@ -63,6 +63,7 @@ fn the_cache_yields_to_a_plain_allocation_of_all_that_is_reported_free() {
     run(card(GIB).work(Work::UntilWaited), |rig| {
         rig.allocate(100 * MIB);
         fill_with_idle_cache(rig);
+        rig.cuda.synchronize(OWN).unwrap();
         assert!(rig.sim.used_bytes(0) > 900 * MIB);
         assert_eq!(rig.cuda.memory_info(), Ok((924 * MIB, GIB)));
         rig.cuda.alloc(924 * MIB).unwrap();

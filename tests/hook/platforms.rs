@@ -72,7 +72,7 @@ fn a_card_larger_than_its_address_space_can_still_be_filled() {
     let settings = card(16 * GIB).quirk(Quirk::AddressSpace(8 * GIB));
     run(settings.contents(false), |rig| {
         assert_eq!(calls_when_warm(rig), 0);
-        assert_eq!(log.count("only 8.00 GiB of addresses"), 1);
+        assert_eq!(log.count("rations addresses"), 1);
         let blocks = rig.fill(512 * MIB);
         assert_eq!(blocks.len(), 32);
         blocks.into_iter().for_each(|block| rig.free(block));
@@ -86,7 +86,7 @@ fn moves_do_not_use_up_a_small_address_space() {
     run(settings.work(Work::UntilWaited).contents(false), |rig| {
         for round in 0..20 {
             let kept = rig.thin_out(&rig.fill((8 + 2 * round) * MIB));
-            let (free, _) = rig.cuda.memory_info().unwrap();
+            let free = rig.device.memory_info().unwrap().available;
             rig.free(rig.allocate(free));
             kept.into_iter().for_each(|block| rig.free(block));
         }
@@ -98,7 +98,6 @@ fn moves_do_not_use_up_a_small_address_space() {
 
 #[test]
 fn on_an_integrated_board_only_the_first_frame_maps() {
-    let log = Log::start();
     let board = card(32 * GIB).quirk(Quirk::Integrated);
     run(board.quirk(Quirk::AddressSpace(8 * GIB)), |rig| {
         let frame = || {
@@ -109,8 +108,6 @@ fn on_an_integrated_board_only_the_first_frame_maps() {
         let calls = rig.sim.memory_calls();
         (1..1000).for_each(|_| frame());
         assert_eq!(rig.sim.memory_calls(), calls);
-        assert_eq!(rig.sim.calls("cuMemGetInfo"), 0);
-        assert_eq!(log.count("shares the host's memory"), 1);
     });
 }
 

@@ -184,15 +184,15 @@ fn idle_pages_pass_between_the_pools_of_a_full_card() {
 }
 
 #[test]
-fn pools_on_one_stream_cost_no_fences() {
+fn small_steps_in_two_pools_cost_no_fences() {
     run(card(GIB), |rig| {
         let pool = rig.device.create_pool("scratch");
         let step = || {
-            rig.free(allocate_in(rig, &pool, 100 * MIB));
-            rig.free(rig.allocate(100 * MIB));
+            rig.free(allocate_in(rig, &pool, 100_000));
+            rig.free(rig.allocate(100_000));
             rig.cuda.synchronize(OWN).unwrap();
         };
-        step();
+        (0..2).for_each(|_| step());
         let fences = rig.sim.calls("cuEventRecord");
         (0..5).for_each(|_| step());
         assert_eq!(rig.sim.calls("cuEventRecord"), fences);

@@ -19,20 +19,21 @@ fn a_freed_block_serves_the_next_request_without_the_driver() {
         );
         assert_eq!(
             reuse.driver_calls,
-            calls - rig.sim.calls("cuMemAddressReserve")
+            calls - rig.sim.calls("cuMemAddressReserve") - rig.sim.calls("cuMemAddressFree")
         );
     });
 }
 
 #[test]
-fn a_hit_asks_the_driver_only_for_the_context() {
+fn a_hit_asks_the_driver_only_about_the_context_and_captures() {
     run(card(GIB), |rig| {
-        let pair = || rig.free(rig.cuda.alloc_async(MIB, OWN).unwrap());
+        let pair = || rig.free(rig.cuda.alloc_async(512, OWN).unwrap());
         pair();
-        let others = || rig.sim.total_calls() - rig.sim.calls("cuCtxGetCurrent");
-        let before = others();
+        let questions = || ["cuCtxGetId", "cuStreamIsCapturing"].map(|name| rig.sim.calls(name));
+        let (before, total) = (questions(), rig.sim.total_calls());
         (0..1000).for_each(|_| pair());
-        assert_eq!(others(), before);
+        assert_eq!(questions(), before.map(|calls| calls + 2000));
+        assert_eq!(rig.sim.total_calls(), total + 4000);
     });
 }
 

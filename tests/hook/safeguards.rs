@@ -14,7 +14,8 @@ fn needs(safeguard: &str, broken: Rule, settings: Settings, program: fn(&Rig)) {
             child.env("TALLOW_TEST_WITHOUT", without);
         };
         tallow_sim::isolated_with(settings.clone(), prepare, |sim| {
-            program(&start(sim, Config::default()));
+            // So that a peer can come later.
+            program(&start(sim, Config::default().peer_access(false)));
             let violations = sim.take_violations();
             assert_eq!(violations.first().map(|first| first.rule), expected);
         });
@@ -97,8 +98,8 @@ fn the_distrust_of_an_event_that_was_not_recorded() {
         let stream = rig.cuda.create_stream().unwrap();
         let block = rig.allocate_on(stream, 8 * MIB);
         let _busy = rig.sim.hold(stream, &[block]).unwrap();
-        rig.cuda.free_async(block, stream).unwrap();
         rig.sim.fail_every("cuEventRecord", Code::UNKNOWN);
+        rig.cuda.free_async(block, stream).unwrap();
         rig.allocate(8 * MIB);
     });
 }

@@ -121,11 +121,12 @@ fn a_trim_from_another_card_unmaps_nothing_until_the_work_has_ended() {
             rig.cuda.free_async(block, stream).unwrap();
             let (pool, other) = (rig.cuda.default_pool(0), rig.cuda.bind(1).unwrap());
 
+            let unmaps = rig.sim.calls("cuMemUnmap");
             rig.cuda.trim_pool(pool.unwrap(), 0).unwrap();
             let trimmer = rig.worker();
             let trimmed = trimmer.start(|rig| rig.device.empty_cache());
             rig.until_a_thread_blocks();
-            assert_eq!(rig.sim.calls("cuMemUnmap"), 0);
+            assert_eq!(rig.sim.calls("cuMemUnmap"), unmaps);
 
             busy.release();
             assert_eq!(trimmed.recv().unwrap(), Ok(64 * MIB));

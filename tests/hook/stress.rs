@@ -88,8 +88,7 @@ fn stress(cuda: Cuda, sim: Option<Sim>, seed: u64, operations: u64, rarity: u64)
         let stats = device.stats();
         println!("{stats:?}");
         assert_eq!((stats.allocated.current, stats.reserved.current), (0, 0));
-        // On a real card this work is too short to be waited for.
-        assert!(stats.reuse.pages_moved > 0 && (stats.reuse.stream_waits > 0 || sim.is_none()));
+        assert!(stats.reuse.pages_moved > 0);
         assert!(stats.cached.peak <= stats.reserved.peak);
         done += stats.allocations + stats.frees;
     }

@@ -162,8 +162,8 @@ fn an_idle_threads_cache_serves_the_others_without_growth() {
         idle.run(|rig| {
             let blocks = Vec::from_iter((0..6).map(|_| rig.allocate(10 * MIB)));
             blocks.into_iter().for_each(|block| rig.free(block));
+            rig.cuda.synchronize(OWN).unwrap();
         });
-        rig.sim.finish();
 
         rig.allocate(60 * MIB);
         assert_eq!(rig.sim.peak_bytes(0), 60 * MIB);
@@ -191,11 +191,11 @@ fn while_the_card_has_room_no_thread_is_put_behind_anothers_later_work() {
 #[test]
 fn the_host_waits_as_the_last_step_before_failing() {
     run(card(GIB), |rig| {
-        // The block waits for a third stream, which only its own lane could be put behind.
-        let (owner, user) = (rig.cuda.create_stream(), rig.cuda.create_stream());
-        let block = rig.allocate_on(owner.unwrap(), 800 * MIB);
-        let busy = rig.sim.hold(user.unwrap(), &[block]).unwrap();
-        rig.cuda.free_async(block, user.unwrap()).unwrap();
+        // A plain free names no stream, so it leaves no fence that another stream could wait for.
+        let owner = rig.cuda.create_stream().unwrap();
+        let block = rig.allocate_on(owner, 800 * MIB);
+        let busy = rig.sim.hold(owner, &[block]).unwrap();
+        rig.cuda.free(block).unwrap();
 
         let waiter = rig.worker();
         let result = waiter.start(|rig| rig.allocate(800 * MIB));

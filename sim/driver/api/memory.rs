@@ -235,6 +235,7 @@ fn pointer_attribute(call: &Call, value: Out<u64>, attribute: u32, address: u64)
             (2, Origin::Pinned { .. }) | (8, Origin::Managed { .. }) => 1,
             (2, _) => 2,       // memory type
             (3, _) => address, // device pointer
+            (7, _) => start,   // buffer id; a real driver never gives one twice
             (9, _) => call.home(region).unwrap_or(0) as u64,
             (11, _) => start,
             (12, _) => region.end - start,
@@ -244,7 +245,7 @@ fn pointer_attribute(call: &Call, value: Out<u64>, attribute: u32, address: u64)
     });
     match attribute {
         2 | 8 | 9 => value.cast().set(answer as u32),
-        3 | 11 | 12 | 17 => value.set(answer),
+        3 | 7 | 11 | 12 | 17 => value.set(answer),
         _ => Err(Code::NOT_SUPPORTED),
     }
 }

@@ -9,7 +9,8 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{
     CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject_flags, CUuserObjectRetain_flags,
@@ -21,10 +22,14 @@ use crate::backend::{Fence, Outcome, Status};
 use crate::sync::RwLock;
 
 const NOT_CAPTURING: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
+/// How long the driver is given to run a destructor on its own thread.
+const DESTRUCTOR_DELAY: Duration = Duration::from_millis(100);
 
 /// How many captures are known to be under way.
 static CAPTURES: RwLock<usize> = RwLock::new(0);
 static EXPECTS_UNSEEN: AtomicBool = AtomicBool::new(false);
+/// How many graphs have a fence that has not passed.
+static FENCED_GRAPHS: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether any stream of the process is capturing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,8 +59,17 @@ pub(crate) fn while_none_begins_or_ends<T>(calls: impl FnOnce(Capturing) -> T) -
     })
 }
 
+/// Whether a graph lives that tallow has met, and whose capture may so go on out of sight.
+pub(super) fn is_any_graph_known() -> bool {
+    FENCED_GRAPHS.load(Ordering::Acquire) > 0
+}
+
+pub(crate) fn state() -> Capturing {
+    while_none_begins_or_ends(|capturing| capturing)
+}
+
 pub(crate) fn may_be_under_way() -> bool {
-    while_none_begins_or_ends(|capturing| capturing != Capturing::No)
+    state() != Capturing::No
 }
 
 /// In doubt, yes. The legacy stream counts as capturing whenever it must not be used.
@@ -63,6 +77,7 @@ pub(crate) fn may_be_under_way() -> bool {
 /// # Safety
 ///
 /// `stream` must be valid.
+#[inline]
 pub(crate) unsafe fn is_capturing(driver: &Driver, stream: usize) -> bool {
     // SAFETY: the caller vouches for the stream.
     output(|out| unsafe { driver.cuStreamIsCapturing(stream, out) }) != Ok(NOT_CAPTURING)
@@ -159,6 +174,7 @@ impl GraphEnd {
         unsafe extern "C" fn destroy(data: *mut c_void) {
             // SAFETY: `data` is the box made below, and the driver calls this once.
             if let Some(end) = *unsafe { Box::from_raw(data.cast::<Option<Arc<GraphEnd>>>()) } {
+                FENCED_GRAPHS.fetch_sub(1, Ordering::Release);
                 end.0.store(true, Ordering::Release);
             }
         }
@@ -174,6 +190,7 @@ impl GraphEnd {
                     .inspect_err(|_| drop(Box::from_raw(data)))?;
             driver
                 .cuGraphRetainUserObject(graph, object, 1, give_away)
+                .map(|()| _ = FENCED_GRAPHS.fetch_add(1, Ordering::Release))
                 .inspect_err(|_| {
                     // The object's end no longer means the graph's.
                     *data = None;
@@ -193,7 +210,12 @@ impl Fence for GraphEnd {
         self.has_passed().then_some(()).ok_or(Status::NOT_READY)
     }
 
-    fn event(&self) -> Option<usize> {
-        None
+    /// The program may have ended it already, while the driver has yet to run the destructor.
+    fn wait_within(self: Arc<Self>, limit: Duration) -> Outcome {
+        let deadline = Instant::now() + limit.min(DESTRUCTOR_DELAY);
+        while !self.has_passed() && Instant::now() < deadline {
+            std::thread::sleep(DESTRUCTOR_DELAY / 100);
+        }
+        self.wait()
     }
 }

@@ -2,17 +2,24 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUevent_flags;
 
 use super::capture::{self, Capturing, Relaxed};
+use super::gate::{Pass, Purpose};
 use super::memory::Primary;
-use super::{Driver, output, reprieve};
+use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
 use crate::safeguard::Safeguard;
-use crate::sync::{Mutex, RwLock};
+use crate::shim;
+use crate::sync::Mutex;
+
+/// How often a wait with a limit looks for itself, in case its thread could not start.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// After a reset the driver reuses the handle; that is another `Context`.
 pub(crate) struct Context {
@@ -22,9 +29,6 @@ pub(crate) struct Context {
     id: u64,
     device: i32,
     is_primary: bool,
-    /// Read-locked around each use of the handle or an event, so that none outlasts a reset.
-    alive: RwLock<bool>,
-    /// Like `alive`, for those who cannot wait for the lock.
     ended: AtomicBool,
     spare_events: Mutex<Vec<usize>>,
 }
@@ -45,7 +49,6 @@ impl Context {
             id: output(|out| unsafe { driver.cuCtxGetId(handle, out) })?,
             device,
             is_primary: primary.is_some_and(|primary| primary.context == handle),
-            alive: RwLock::new(true),
             ended: AtomicBool::new(false),
             spare_events: Mutex::default(),
         })
@@ -53,6 +56,10 @@ impl Context {
 
     pub(crate) fn handle(&self) -> usize {
         self.handle
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
     }
 
     pub(crate) fn device(&self) -> i32 {
@@ -63,36 +70,67 @@ impl Context {
         self.is_primary
     }
 
+    /// Goes by what is known, without asking the driver.
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Acquire)
     }
 
-    /// Runs `calls` with this context current and the thread's capture mode relaxed.
-    pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-        let alive = self.alive.read();
-        if !*alive {
-            return Err(Status::CONTEXT_IS_DESTROYED);
+    pub(crate) fn note_end(&self) {
+        self.ended.store(true, Ordering::Release);
+    }
+
+    /// Asks the driver whether it is still alive, since a library can end it out of sight.
+    pub(crate) fn check(&self) -> Outcome {
+        if !self.has_ended() {
+            // SAFETY: the handle came from the driver, and the call writes only to its output.
+            let id = || output(|out| unsafe { self.driver.cuCtxGetId(self.handle, out) });
+            match id().or_else(|_| id()) {
+                Ok(id) if id == self.id => return Ok(()),
+                Ok(_) | Err(Status::CONTEXT_IS_DESTROYED | Status::INVALID_CONTEXT) => {
+                    self.note_end();
+                }
+                Err(status) => return Err(status),
+            }
         }
-        // SAFETY: the context is alive, and stays so while the lock is held.
+        Err(Status::CONTEXT_IS_DESTROYED)
+    }
+
+    /// Runs `calls`, which must not wait, with this context current and captures relaxed.
+    pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        let _pass = Pass::new(self.device, Purpose::Calls)?;
+        self.check()?;
+        // SAFETY: the pass keeps the context alive.
+        unsafe { self.enter(calls) }
+    }
+
+    /// Like [`Self::run`], for a call that waits for the device. It holds up no release.
+    fn wait(&self, call: impl FnOnce() -> Outcome) -> Outcome {
+        let _hold = self.run(|| {
+            let retained = (self.is_primary).then(|| Primary::retain(self.driver, self.device));
+            let retained = retained.transpose()?.map(Primary::without_pass);
+            Ok((retained, Pass::new(self.device, Purpose::Wait)?))
+        })?;
+        // SAFETY: the hold keeps the context alive.
+        unsafe { self.enter(call) }
+    }
+
+    /// # Safety
+    ///
+    /// The context must stay alive meanwhile.
+    unsafe fn enter<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        // SAFETY: the caller vouches for the context.
         let _current = unsafe { Current::new(self.driver, self.handle) }?;
         let _relaxed = Relaxed::new(self.driver)?;
         calls()
     }
 
-    /// Whether its handle has passed to another context, after an end that was not seen.
-    pub(crate) fn has_been_replaced(&self) -> bool {
-        // SAFETY: the handle came from the driver, and the call writes only to its output.
-        let id = || output(|out| unsafe { self.driver.cuCtxGetId(self.handle, out) });
-        id().or_else(|_| id()).is_ok_and(|id| id != self.id)
-    }
-
     /// Blocks until all of its work has ended, unless a capture is known to be under way.
     pub(crate) fn synchronize(&self) -> Outcome {
-        capture::while_none_begins_or_ends(|capturing| match capturing {
+        match capture::state() {
             Capturing::Yes => Err(Status::NOT_READY),
             // SAFETY: the call has no arguments.
-            _ => self.run(|| unsafe { self.driver.cuCtxSynchronize() }),
-        })
+            _ => self.wait(|| unsafe { self.driver.cuCtxSynchronize() }),
+        }
     }
 
     /// Blocks until the work on `stream` has ended, unless that would spoil a capture.
@@ -102,42 +140,12 @@ impl Context {
     /// `stream` must be a valid stream of this context.
     pub(crate) unsafe fn synchronize_stream(&self, stream: usize) -> Outcome {
         // SAFETY: the caller vouches for the stream.
-        self.run(|| unsafe {
+        self.wait(|| unsafe {
             match capture::is_capturing(self.driver, stream) {
                 true => Err(Status::NOT_READY),
                 false => self.driver.cuStreamSynchronize(stream),
             }
         })
-    }
-
-    /// Runs `call`, which may destroy the context and says whether it did.
-    pub(crate) fn end_by(&self, call: impl FnOnce() -> bool) {
-        let spare = std::mem::take(&mut *self.spare_events.lock());
-        // SAFETY: the events are ours and unused.
-        unsafe { self.destroy_events(spare) };
-        self.end_if(call);
-    }
-
-    /// Like [`Self::end_by`], for a context whose events may have gone already.
-    pub(crate) fn end_if(&self, has_ended: impl FnOnce() -> bool) {
-        reprieve::without_any(|| {
-            let mut alive = self.alive.write();
-            if has_ended() {
-                *alive = false;
-                self.ended.store(true, Ordering::Release);
-            }
-        });
-    }
-
-    /// Those that cannot be destroyed go with the context.
-    ///
-    /// # Safety
-    ///
-    /// `events` must be of this context, and nobody may use them again.
-    pub(crate) unsafe fn destroy_events(&self, events: Vec<usize>) {
-        // SAFETY: the caller vouches for the events.
-        let destroy = |event| unsafe { self.driver.cuEventDestroy_v2(event) };
-        let _ = self.run(|| events.into_iter().try_for_each(destroy));
     }
 
     /// A fence made by `record`, which is given an event. Only for use inside [`Self::run`].
@@ -207,31 +215,49 @@ struct Event {
 }
 
 impl Event {
-    fn ask(&self, call: unsafe fn(&Driver, usize) -> Outcome) -> Outcome {
-        // SAFETY: the event lives as long as its context, which `run` keeps alive.
-        let answer = self
-            .context
-            .run(|| unsafe { call(self.context.driver, self.handle) });
-        // No work outlives its context.
-        if self.context.has_ended() {
-            Ok(())
-        } else {
-            answer
-        }
+    /// No work outlives its context.
+    fn or_ended(&self, answer: Outcome) -> Outcome {
+        answer.or_else(|status| self.context.has_ended().then_some(()).ok_or(status))
     }
 }
 
 impl Fence for Event {
     fn has_passed(&self) -> bool {
-        self.ask(Driver::cuEventQuery).is_ok()
+        // SAFETY: the event lives as long as its context, which `run` keeps alive.
+        let query = || unsafe { self.context.driver.cuEventQuery(self.handle) };
+        self.or_ended(self.context.run(query)).is_ok()
     }
 
     fn wait(&self) -> Outcome {
-        self.ask(Driver::cuEventSynchronize)
+        // SAFETY: the event lives as long as its context, which `wait` keeps alive.
+        let wait = || unsafe { self.context.driver.cuEventSynchronize(self.handle) };
+        self.or_ended(self.context.wait(wait))
     }
 
-    fn event(&self) -> Option<usize> {
-        (!self.context.has_ended()).then_some(self.handle)
+    /// The driver's wait has no limit, so a thread makes it that can be left behind. Polling alone
+    /// would not do: a driver may put off submitting work until somebody waits for it.
+    fn wait_within(self: Arc<Self>, limit: Duration) -> Outcome {
+        if self.has_passed() {
+            return Ok(());
+        }
+        let deadline = Instant::now() + limit;
+        let (sender, answer) = mpsc::channel();
+        let (event, reply) = (Arc::clone(&self), sender.clone());
+        let waiter = thread::Builder::new().name("tallow-wait".to_owned());
+        // The program's signals are for its own threads.
+        let _ = shim::without_signals(|| waiter.spawn(move || reply.send(Fence::wait(&*event))));
+        while Instant::now() < deadline {
+            match answer.recv_timeout(POLL_INTERVAL) {
+                Ok(outcome) => return outcome,
+                Err(_) if self.has_passed() => return Ok(()),
+                Err(_) => {}
+            }
+        }
+        Err(Status::NOT_READY)
+    }
+
+    fn with_event(&self, order: &dyn Fn(usize) -> Outcome) -> Outcome {
+        self.or_ended(self.context.run(|| order(self.handle)))
     }
 }
 

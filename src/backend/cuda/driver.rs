@@ -7,7 +7,7 @@
 
 use std::ffi::{CStr, c_void};
 
-use cudarc::driver::sys::{CUdevice_attribute, CUmemAllocationProp};
+use cudarc::driver::sys::{CUdevice_attribute, CUmemAllocationProp, CUmemPool_attribute};
 
 use super::Access;
 use crate::backend::{Outcome, Status};
@@ -72,15 +72,14 @@ driver_functions! {
 
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32);
     fn cuDevicePrimaryCtxRelease_v2(device: i32);
-    fn cuDevicePrimaryCtxReset_v2(device: i32);
     fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32);
     fn cuCtxGetCurrent(context: *mut usize);
     fn cuCtxGetDevice(device: *mut i32);
     fn cuCtxGetId(context: usize, id: *mut u64);
     fn cuCtxPushCurrent_v2(context: usize);
     fn cuCtxPopCurrent_v2(context: *mut usize);
-    fn cuCtxDestroy_v2(context: usize);
     fn cuCtxEnablePeerAccess(peer: usize, flags: u32);
+    fn cuCtxFromGreenCtx(context: *mut usize, green: usize);
     fn cuCtxSynchronize();
     fn cuCtxRecordEvent(context: usize, event: usize);
 
@@ -88,7 +87,10 @@ driver_functions! {
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
     fn cuMemFree_v2(address: u64);
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize);
+    fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: usize, stream: usize);
     fn cuMemFreeAsync(address: u64, stream: usize);
+    fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, address: u64);
+    fn cuMemcpyPeerAsync(to: u64, to_context: usize, from: u64, from_context: usize, bytes: usize, stream: usize);
     fn cuMemHostRegister_v2(host: *mut c_void, bytes: usize, flags: u32);
     fn cuMemHostUnregister(host: *mut c_void);
     fn cuMemcpyHtoDAsync_v2(address: u64, host: *const c_void, bytes: usize, stream: usize);
@@ -98,15 +100,14 @@ driver_functions! {
     fn cuMemcpyDtoHAsync_v2(host: *mut c_void, address: u64, bytes: usize, stream: usize);
 
     fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);
-    fn cuDeviceSetMemPool(device: i32, pool: usize);
     fn cuMemPoolTrimTo(pool: usize, keep: usize);
     fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut c_void);
     fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut c_void);
     fn cuMemPoolSetAccess(pool: usize, changes: *const Access, count: usize);
-    fn cuMemPoolDestroy(pool: usize);
 
     fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const CUmemAllocationProp, option: u32);
     fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, hint: u64, flags: u64);
+    fn cuMemAddressFree(address: u64, size: usize);
     fn cuMemCreate(handle: *mut u64, size: usize, kind: *const CUmemAllocationProp, flags: u64);
     fn cuMemRelease(handle: u64);
     fn cuMemMap(address: u64, size: usize, offset: usize, handle: u64, flags: u64);
@@ -114,25 +115,18 @@ driver_functions! {
     fn cuMemUnmap(address: u64, size: usize);
 
     fn cuStreamCreate(stream: *mut usize, flags: u32);
-    fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32);
     fn cuStreamDestroy_v2(stream: usize);
     fn cuStreamGetCtx(stream: usize, context: *mut usize);
     fn cuStreamSynchronize(stream: usize);
     fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32);
 
     fn cuEventCreate(event: *mut usize, flags: u32);
-    fn cuEventDestroy_v2(event: usize);
     fn cuEventRecord(event: usize, stream: usize);
-    fn cuEventRecordWithFlags(event: usize, stream: usize, flags: u32);
     fn cuEventQuery(event: usize);
     fn cuEventSynchronize(event: usize);
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
     fn cuStreamIsCapturing(stream: usize, status: *mut u32);
-    fn cuStreamBeginCapture_v2(stream: usize, mode: u32);
-    fn cuStreamBeginCaptureToGraph(
-        stream: usize, graph: usize, nodes: *const usize, edges: *const c_void, count: usize, mode: u32,
-    );
     fn cuStreamEndCapture(stream: usize, graph: *mut usize);
     fn cuStreamGetCaptureInfo_v2(
         stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: *mut usize, count: *mut usize,
@@ -142,8 +136,6 @@ driver_functions! {
     );
     fn cuUserObjectRelease(object: usize, count: u32);
     fn cuGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32);
-    fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64);
-    fn cuGraphInstantiateWithParams(executable: *mut usize, graph: usize, parameters: *mut c_void);
 }
 
 /// Runs a call that has one output, and returns that.
@@ -190,6 +182,13 @@ impl Driver {
         output(|out| unsafe { self.cuCtxGetCurrent(out) })
     }
 
+    /// Unlike a context's handle, its id is new after a reset.
+    #[inline]
+    pub(crate) fn current_context_id(&self) -> Outcome<u64> {
+        // SAFETY: a null handle means the current context, and the call writes only to its output.
+        output(|out| unsafe { self.cuCtxGetId(0, out) })
+    }
+
     pub(crate) fn current_device(&self) -> Outcome<i32> {
         // SAFETY: the call writes only to its output.
         output(|out| unsafe { self.cuCtxGetDevice(out) })
@@ -200,6 +199,14 @@ impl Driver {
         // SAFETY: the call writes only to its outputs.
         output(|out| unsafe { self.cuDevicePrimaryCtxGetState(device, &raw mut flags, out) })
             .map(|active| active != 0)
+    }
+
+    /// `attribute` must be one of a pool's sizes.
+    pub(crate) fn pool_bytes(&self, pool: usize, attribute: CUmemPool_attribute) -> Outcome<u64> {
+        // SAFETY: the driver checks the pool, and no attribute is larger than the output.
+        output(|out: *mut u64| unsafe {
+            self.cuMemPoolGetAttribute(pool, attribute as u32, out.cast())
+        })
     }
 
     pub(crate) fn default_pool(&self, device: i32) -> Outcome<usize> {

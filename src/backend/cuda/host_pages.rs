@@ -26,6 +26,7 @@ impl HostPages {
         let card = CudaBackend::open(driver, device)?;
         let abilities = Abilities {
             capacity,
+            shares_host_memory: false,
             ..card.abilities().clone()
         };
         let granule = abilities.granule;
@@ -92,5 +93,13 @@ impl Memory for Entered<'_> {
 
     fn unmap(&self, range: Range<u64>) -> Outcome {
         self.card.unmap(range)
+    }
+
+    fn reserve(&self, size: u64) -> Outcome<Range<u64>> {
+        self.card.reserve(size)
+    }
+
+    fn unreserve(&self, range: Range<u64>) -> Outcome {
+        self.card.unreserve(range)
     }
 }

@@ -1,19 +1,21 @@
-//! Pages and mappings through CUDA's virtual memory calls, or plain allocations without them.
+//! Pages and mappings through CUDA's virtual memory calls, or the driver's pool without them.
 
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use cudarc::driver::sys::{
+    CUdevice_attribute as Attribute, CUmemPool_attribute as PoolAttribute, CUstream_flags,
+};
 
 use super::capture::Relaxed;
 use super::context::{Current, undo};
+use super::gate::{Pass, Purpose};
 use super::page_kind::PageKind;
-use super::reprieve::Reprieve;
 use super::{Access, Driver, output, peers};
-use crate::Bytes;
 use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
 use crate::heap::MAX_BYTES;
+use crate::machine::{self, Machine, ThisMachine};
 
 /// The granule of every card seen so far.
 const USUAL_GRANULE: u64 = 2 << 20;
@@ -21,6 +23,9 @@ const USUAL_GRANULE: u64 = 2 << 20;
 const ADDRESSES_PER_BYTE: u64 = 32;
 /// Sixteen cards then take half of a process's addresses.
 const ADDRESSES_WANTED: Range<u64> = 64 << 30..4 << 40;
+/// Addresses count as rationed unless there are this many times as many as tallow wants.
+const ADDRESSES_TO_SPARE: u64 = 4;
+/// What a card starts with where they are.
 const ADDRESSES_NEEDED: u64 = 256 << 20;
 
 pub(crate) struct CudaBackend {
@@ -28,19 +33,23 @@ pub(crate) struct CudaBackend {
     device: i32,
     abilities: Abilities,
     kind: PageKind,
-    /// The card shares the host's memory.
-    integrated: bool,
+    /// The card has all of the host's memory, so the host knows best how much is free.
+    has_whole_host: bool,
 }
 
 impl CudaBackend {
-    /// Reserves the card's addresses, for the life of the process.
+    /// Reserves the card's first addresses, for the life of the process.
     pub(crate) fn open(driver: &'static Driver, device: i32) -> Outcome<Self> {
         // SAFETY: the call writes only to its output.
         let capacity = output(|out| unsafe { driver.cuDeviceTotalMem_v2(out, device) })? as u64;
+        let is_integrated = driver.device_has(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
+        let is_as_large = |host: u64| host.abs_diff(capacity) <= capacity / 64;
         let mut backend = Self {
             driver,
             device,
             abilities: Abilities {
+                spare_addresses: 0,
+                shares_host_memory: is_integrated,
                 has_aliases: true,
                 faults_pages_in: false,
                 capacity,
@@ -48,20 +57,14 @@ impl CudaBackend {
                 addresses: None,
             },
             kind: PageKind::on(device),
-            integrated: driver.device_has(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
+            has_whole_host: is_integrated && machine::host_total().is_ok_and(is_as_large),
         };
-        if backend.integrated {
-            log::info!("GPU {device} shares the host's memory: set `limit` to bound the cache");
-        }
         let reserved = backend.bind()?.reserve_addresses();
         match reserved {
-            Ok((granule, addresses)) => {
-                backend.abilities.granule = granule;
-                backend.abilities.addresses = Some(addresses);
-            }
+            Ok(abilities) => backend.abilities = abilities,
             Err(status @ (Status::NOT_SUPPORTED | Status::OUT_OF_MEMORY)) => log::warn!(
-                "GPU {device} has no usable virtual memory ({status}): tallow caches plain \
-                 allocations there, and cannot defragment"
+                "GPU {device} has no usable virtual memory ({status}): tallow caches the \
+                 driver's allocations there, and cannot defragment"
             ),
             Err(status) => return Err(status),
         }
@@ -71,7 +74,7 @@ impl CudaBackend {
     /// Has all pages made so that NCCL can register them, as far as the card really allows that.
     pub(crate) fn make_registrable(&mut self) -> Outcome {
         let Some(addresses) = self.abilities.addresses.clone() else {
-            // Plain allocations can be registered as they are.
+            // The driver decides what its own allocations allow.
             return Ok(());
         };
         let (device, plain) = (self.device, self.kind);
@@ -89,6 +92,31 @@ impl CudaBackend {
             }
         }
         self.kind = plain;
+        Ok(())
+    }
+
+    /// Opens the card's pages to every GPU that can really map them. It has none yet.
+    pub(crate) fn admit_peers(&self) -> Outcome {
+        let Some(addresses) = &self.abilities.addresses else {
+            return Ok(());
+        };
+        let (driver, device) = (self.driver, self.device);
+        for peer in (0..driver.device_count()? as i32).filter(|&peer| peer != device) {
+            // SAFETY: the call writes only to its output.
+            if output(|out| unsafe { driver.cuDeviceCanAccessPeer(out, peer, device) })? == 0 {
+                continue;
+            }
+            let try_a_page = || match self.bind()?.try_a_page(addresses.start) {
+                // A full card says nothing against the peer.
+                Err(Status::OUT_OF_MEMORY) => Ok(()),
+                outcome => outcome,
+            };
+            if let Err(status) =
+                peers::admit(device, peer, || try_a_page().or_else(|_| try_a_page()))
+            {
+                log::info!("GPU {peer} cannot map the pages of GPU {device}: {status}");
+            }
+        }
         Ok(())
     }
 
@@ -134,21 +162,27 @@ pub(super) struct Primary {
     driver: &'static Driver,
     device: i32,
     pub(super) context: usize,
-    /// If this hold were left as the last, the context would end unnoticed.
-    _reprieve: Reprieve,
+    /// Keeps this hold from being left as the last.
+    pass: Option<Pass>,
 }
 
 impl Primary {
     pub(super) fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
-        let _reprieve = Reprieve::new();
+        let pass = Some(Pass::new(device, Purpose::Calls)?);
         // SAFETY: the call writes only to its output.
         let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
         Ok(Self {
             driver,
             device,
             context,
-            _reprieve,
+            pass,
         })
+    }
+
+    /// Lets the program release its own holds meanwhile.
+    pub(super) fn without_pass(mut self) -> Self {
+        self.pass = None;
+        self
     }
 
     /// Like [`Self::retain`], without starting the context.
@@ -182,16 +216,33 @@ impl Bound<'_> {
         self.backend.abilities.addresses.is_some()
     }
 
-    /// A plain allocation dies with its context, so all are made in the same one.
-    fn allocate_plainly(&self, size: u64) -> Outcome<u64> {
-        let driver = self.driver();
-        let primary = Primary::if_active(driver, self.backend.device)?;
-        let primary = primary.ok_or(Status::NOT_SUPPORTED)?;
-        // SAFETY: the hold outlasts the guard, and the call writes only to its output.
+    /// Makes `call` on a stream of its own, and waits for that alone. Pages that cannot be mapped
+    /// come so from the driver's pool: a plain allocation would die with its context, and freeing
+    /// it would wait for all work on the card.
+    fn in_drivers_pool<T>(&self, call: impl FnOnce(usize, usize) -> Outcome<T>) -> Outcome<T> {
+        let (driver, flags) = (self.driver(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let pool = driver.default_pool(self.backend.device)?;
+        // SAFETY: the stream is ours, and the pool keeps what is in use.
         unsafe {
-            let _current = Current::new(driver, primary.context)?;
-            output(|out| driver.cuMemAlloc_v2(out, size as usize))
+            let stream = output(|out| driver.cuStreamCreate(out, flags))?;
+            let result = call(pool, stream);
+            undo(|| driver.cuStreamSynchronize(stream));
+            undo(|| driver.cuStreamDestroy_v2(stream));
+            undo(|| driver.cuMemPoolTrimTo(pool, 0));
+            result
         }
+    }
+
+    /// What the driver's pool has taken and not handed out.
+    fn spare_in_drivers_pool(&self) -> Outcome<u64> {
+        let (driver, pool) = (
+            self.driver(),
+            self.driver().default_pool(self.backend.device)?,
+        );
+        let reserved =
+            driver.pool_bytes(pool, PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        let used = driver.pool_bytes(pool, PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+        Ok(reserved.saturating_sub(used))
     }
 
     /// Takes one page through its whole life, since under WSL2 only the last step fails.
@@ -205,8 +256,8 @@ impl Bound<'_> {
         self.release(page, size).and(used)
     }
 
-    /// The granule, and as many addresses as the system will give.
-    fn reserve_addresses(&self) -> Outcome<(u64, Range<u64>)> {
+    /// The card's abilities, with its granule and its first addresses.
+    fn reserve_addresses(&self) -> Outcome<Abilities> {
         let (driver, device) = (self.driver(), self.backend.device);
         let support = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
         if !driver.device_has(device, support)? {
@@ -225,44 +276,65 @@ impl Bound<'_> {
             .max(capacity.saturating_mul(2))
             .min(MAX_BYTES)
             .next_power_of_two();
-        let mut size = wanted;
+        let plenty = wanted * ADDRESSES_TO_SPARE;
+        let mut most = plenty;
         loop {
-            // SAFETY: the call writes only to its output.
-            let reserve = |out| unsafe {
-                driver.cuMemAddressReserve(out, size as usize, granule as usize, 0, 0)
-            };
-            match output(reserve) {
-                Ok(start) => {
-                    if size < wanted {
-                        log::warn!(
-                            "GPU {device} gives tallow only {} of addresses",
-                            Bytes(size)
-                        );
-                    }
-                    return Ok((granule, start..start + size));
+            match self.reserve_aligned(most, granule) {
+                Ok(range) => {
+                    break self
+                        .unreserve(range.clone())
+                        .or_else(|_| self.unreserve(range))?;
                 }
-                Err(Status::OUT_OF_MEMORY) if size > ADDRESSES_NEEDED => size /= 2,
+                Err(Status::OUT_OF_MEMORY) if most > ADDRESSES_NEEDED => most /= 2,
                 Err(status) => return Err(status),
             }
         }
+        let (first, spare_addresses) = if most == plenty {
+            (wanted, 0)
+        } else {
+            log::info!("GPU {device} rations addresses: tallow takes them as it needs them");
+            (ADDRESSES_NEEDED, most)
+        };
+        Ok(Abilities {
+            granule,
+            addresses: Some(self.reserve_aligned(first, granule)?),
+            spare_addresses,
+            ..self.backend.abilities.clone()
+        })
+    }
+
+    fn reserve_aligned(&self, size: u64, granule: u64) -> Outcome<Range<u64>> {
+        // SAFETY: the call writes only to its output.
+        let start = output(|out| unsafe {
+            (self.driver()).cuMemAddressReserve(out, size as usize, granule as usize, 0, 0)
+        })?;
+        Ok(start..start + size)
     }
 }
 
 impl Memory for Bound<'_> {
     fn free_bytes(&self) -> Outcome<Option<u64>> {
-        // There the driver counts the host's file cache as taken, although it would yield.
-        if self.backend.integrated {
-            return Ok(None);
-        }
         let mut total = 0;
         // SAFETY: the call writes only to its outputs.
         let free = output(|out| unsafe { self.driver().cuMemGetInfo_v2(out, &raw mut total) })?;
-        Ok(Some(free as u64))
+        // There the driver counts the host's file cache as taken, although it would yield.
+        let by_host = (self.backend.has_whole_host).then(|| ThisMachine.host_available().ok());
+        let in_pool = (!self.can_map()).then(|| self.spare_in_drivers_pool().ok());
+        Ok(Some(
+            by_host.flatten().unwrap_or(0).max(free as u64) + in_pool.flatten().unwrap_or(0),
+        ))
     }
 
     fn create(&self, size: u64) -> Outcome<Handle> {
         if !self.can_map() {
-            return self.allocate_plainly(size).map(Handle);
+            let allocate = |pool, stream| {
+                // SAFETY: the call writes only to its output.
+                output(|out| unsafe {
+                    self.driver()
+                        .cuMemAllocFromPoolAsync(out, size as usize, pool, stream)
+                })
+            };
+            return self.in_drivers_pool(allocate).map(Handle);
         }
         let (driver, kind) = (self.driver(), self.backend.kind);
         // SAFETY: the call reads `kind` and writes only to its output.
@@ -276,7 +348,7 @@ impl Memory for Bound<'_> {
             if self.can_map() {
                 self.driver().cuMemRelease(page)
             } else {
-                self.driver().cuMemFree_v2(page)
+                self.in_drivers_pool(|_, stream| self.driver().cuMemFreeAsync(page, stream))
             }
         }
     }
@@ -303,6 +375,15 @@ impl Memory for Bound<'_> {
     fn unmap(&self, range: Range<u64>) -> Outcome {
         // SAFETY: the mapping is ours and, by the trait's contract, unused.
         unsafe { self.driver().cuMemUnmap(range.start, length(&range)) }
+    }
+
+    fn reserve(&self, size: u64) -> Outcome<Range<u64>> {
+        self.reserve_aligned(size, self.backend.abilities.granule)
+    }
+
+    fn unreserve(&self, range: Range<u64>) -> Outcome {
+        // SAFETY: the addresses are ours and, by the trait's contract, unmapped.
+        unsafe { self.driver().cuMemAddressFree(range.start, length(&range)) }
     }
 }
 

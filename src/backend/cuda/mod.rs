@@ -3,12 +3,12 @@
 pub(crate) mod capture;
 mod context;
 mod driver;
+pub(crate) mod gate;
 mod host_pages;
 mod memory;
 mod page_kind;
 pub(crate) mod peers;
 mod pinned;
-mod reprieve;
 mod stream;
 mod transfer;
 
@@ -20,6 +20,8 @@ pub(crate) use page_kind::Access;
 pub(crate) use pinned::PinnedBackend;
 pub(crate) use stream::CudaStream;
 pub(crate) use transfer::{Link, Piece, Pinned};
+
+pub(crate) const MAX_DEVICES: usize = 64;
 
 /// The handle of a context's legacy stream, and what a null handle usually means.
 pub(crate) const LEGACY_STREAM: usize = 0x1;

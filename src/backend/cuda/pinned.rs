@@ -35,6 +35,8 @@ impl PinnedBackend {
                 capacity,
                 granule: GRANULE,
                 addresses: None,
+                spare_addresses: 0,
+                shares_host_memory: false,
                 has_aliases: false,
                 faults_pages_in: false,
             },

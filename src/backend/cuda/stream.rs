@@ -1,9 +1,9 @@
 //! Fences on CUDA streams, including streams that the caller cannot name.
 //!
 //! Another thread's per-thread stream, and a stream that was destroyed, have no handle to record
-//! an event on. They get a fence on the whole context instead, which stalls nothing. Drivers
-//! before CUDA 12.5 lack that, and leave only the legacy stream, which waits for every blocking
-//! stream and makes them all wait for it.
+//! an event on. There are two ways round that, and each has a price. A fence on the whole context
+//! (CUDA 12.5) spoils every capture that is under way. One on the legacy stream waits for all
+//! blocking streams, and makes them all wait for it.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::capture::Capturing;
-use super::reprieve::Reprieve;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
 use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
 
@@ -44,10 +43,19 @@ impl CudaStream {
             && self.thread.is_none_or(|thread| thread == this_thread())
     }
 
-    fn record_on(&self, stream: usize) -> Outcome<Arc<dyn Fence>> {
-        // SAFETY: the event is ours, and callers name only streams that are valid.
-        let record = |event| unsafe { self.context.driver.cuEventRecord(event, stream) };
-        self.context.fence(record)
+    /// Fails if `stream` is capturing.
+    fn record_on(&self, stream: usize, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
+        let driver = self.context.driver;
+        // SAFETY: callers name only streams that are valid.
+        let is_free =
+            || capturing == Capturing::No || unsafe { !capture::is_capturing(driver, stream) };
+        if !is_free() {
+            return Err(Status::NOT_READY);
+        }
+        // SAFETY: likewise, and the event is ours.
+        let fence = (self.context).fence(|event| unsafe { driver.cuEventRecord(event, stream) })?;
+        // Its own thread may have joined it to a capture meanwhile.
+        is_free().then_some(fence).ok_or(Status::NOT_READY)
     }
 
     fn record_on_context(&self) -> Outcome<Arc<dyn Fence>> {
@@ -56,45 +64,25 @@ impl CudaStream {
         context.fence(|event| unsafe { context.driver.cuCtxRecordEvent(context.handle(), event) })
     }
 
-    /// Only this stream can be touched, and only if it is not capturing.
-    fn fence_beside_captures(&self) -> Outcome<Arc<dyn Fence>> {
-        // SAFETY: the handle is valid, as it can be named.
-        let is_free = || unsafe { !capture::is_capturing(self.context.driver, self.handle) };
-        if !self.can_be_named() || self.handle == LEGACY_STREAM || !is_free() {
-            return Err(Status::NOT_READY);
-        }
-        let fence = self.record_on(self.handle)?;
-        // Its own thread may have joined it to a capture meanwhile; it cannot have left one.
-        is_free().then_some(fence).ok_or(Status::NOT_READY)
-    }
-
-    /// Nothing can be asked about the whole context. The legacy stream does say whether it can be
-    /// used, although a capture on a blocking stream could begin just after.
-    fn fence_beside_unseen_captures(&self, urgency: Urgency) -> Outcome<Arc<dyn Fence>> {
-        self.fence_beside_captures().or_else(|status| {
-            // SAFETY: the legacy stream is always valid.
-            let is_free = || unsafe { !capture::is_capturing(self.context.driver, LEGACY_STREAM) };
-            if self.legacy_will_do(urgency) && is_free() {
-                self.record_on(LEGACY_STREAM)
-            } else {
-                Err(status)
-            }
-        })
-    }
-
-    /// A program that uses the legacy stream is used to its stalls.
-    fn legacy_will_do(&self, urgency: Urgency) -> bool {
-        self.handle == LEGACY_STREAM || (self.thread.is_some() && urgency == Urgency::Pressing)
-    }
-
-    fn fence_freely(&self, urgency: Urgency) -> Outcome<Arc<dyn Fence>> {
+    fn record(&self, urgency: Urgency, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
         let is_legacy = self.handle == LEGACY_STREAM;
-        if self.can_be_named() && (!is_legacy || urgency == Urgency::Pressing) {
-            return self.record_on(self.handle);
+        if self.can_be_named() && (!is_legacy || urgency == Urgency::Prompt) {
+            return self.record_on(self.handle, capturing);
         }
-        match self.record_on_context() {
-            Err(_) if self.legacy_will_do(urgency) => self.record_on(LEGACY_STREAM),
-            fence => fence,
+        let is_blocking = is_legacy || self.thread.is_some();
+        let on_legacy = || self.record_on(LEGACY_STREAM, capturing);
+        match (capturing, urgency) {
+            (Capturing::No, Urgency::Pressing) if is_legacy => on_legacy(),
+            (Capturing::No, Urgency::Pressing) if is_blocking => {
+                self.record_on_context().or_else(|_| on_legacy())
+            }
+            (Capturing::No, _) => self.record_on_context(),
+            (Capturing::Perhaps, Urgency::Pressing) if is_blocking => on_legacy(),
+            // Its last fence has failed, so nothing else would ever free its memory.
+            (Capturing::Perhaps, Urgency::Pressing) if !capture::is_any_graph_known() => {
+                self.record_on_context()
+            }
+            _ => Err(Status::NOT_READY),
         }
     }
 }
@@ -102,11 +90,7 @@ impl CudaStream {
 impl Stream for CudaStream {
     fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>> {
         let fence = capture::while_none_begins_or_ends(|capturing| {
-            self.context.run(|| match capturing {
-                Capturing::No => self.fence_freely(urgency),
-                Capturing::Perhaps => self.fence_beside_unseen_captures(urgency),
-                Capturing::Yes => self.fence_beside_captures(),
-            })
+            self.context.run(|| self.record(urgency, capturing))
         });
         if self.context.has_ended() {
             return Some(Arc::new(Passed));
@@ -115,25 +99,28 @@ impl Stream for CudaStream {
     }
 
     fn wait_for(&self, fence: &dyn Fence) -> Outcome {
-        // The event may be of another context, and would go with that.
-        let _reprieve = Reprieve::new();
-        let Some(event) = fence.event().filter(|_| self.can_be_named()) else {
+        if !self.can_be_named() {
             return fence.has_passed().then_some(()).ok_or(Status::NOT_READY);
-        };
+        }
         let driver = self.context.driver;
         capture::while_none_begins_or_ends(|capturing| {
             // SAFETY: the handle can be named, and the fence keeps its event.
-            self.context.run(|| unsafe {
+            let order = |event| unsafe {
                 if capturing != Capturing::No && capture::is_capturing(driver, self.handle) {
                     return Err(Status::NOT_READY);
                 }
                 driver.cuStreamWaitEvent(self.handle, event, 0)
-            })
+            };
+            fence.with_event(&|event| self.context.run(|| order(event)))
         })
     }
 
     fn is_private(&self) -> bool {
-        self.thread.is_some()
+        self.handle <= PER_THREAD_STREAM
+    }
+
+    fn context(&self) -> Option<u64> {
+        Some(self.context.id())
     }
 
     fn close(&self) {

@@ -41,6 +41,8 @@ impl HostBackend {
                 capacity,
                 granule: GRANULE,
                 addresses: Some(reservation.range()),
+                spare_addresses: 0,
+                shares_host_memory: false,
                 has_aliases: false,
                 faults_pages_in: true,
             },

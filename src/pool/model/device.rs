@@ -87,6 +87,8 @@ impl Device {
                 granule: GRANULE,
                 // So few that aliases must make way.
                 addresses: Some(1 << 30..(1 << 30) + 16 * units * UNIT),
+                spare_addresses: 0,
+                shares_host_memory: false,
                 has_aliases: true,
                 faults_pages_in: false,
             },
@@ -203,9 +205,11 @@ impl Stream for Queue {
     }
 
     fn wait_for(&self, fence: &dyn Fence) -> Outcome {
-        let mut state = self.0.call();
-        state.queues[self.1] = state.queues[self.1].joined(state.fences[fence.event().unwrap()]);
-        Ok(())
+        fence.with_event(&|event| {
+            let mut state = self.0.call();
+            state.queues[self.1] = state.queues[self.1].joined(state.fences[event]);
+            Ok(())
+        })
     }
 
     fn is_private(&self) -> bool {
@@ -232,7 +236,7 @@ impl Fence for Point {
         Ok(())
     }
 
-    fn event(&self) -> Option<usize> {
-        Some(self.1)
+    fn with_event(&self, order: &dyn Fn(usize) -> Outcome) -> Outcome {
+        order(self.1)
     }
 }

@@ -172,7 +172,7 @@ fn trims_and_figures_meet_misses() {
     check(|| {
         let world = World::new(16);
         let watch = |world: Arc<World>| {
-            for patience in [Patience::None, Patience::Full] {
+            for patience in [Patience::Passing, Patience::Full] {
                 world.card.trim(None, 0, patience).unwrap();
                 let census = world.card.census(None);
                 assert!(census.idle + census.requested <= census.reserved);

@@ -80,6 +80,22 @@ impl Card {
         outcome.and(self.clear_litter(table, memory))
     }
 
+    /// Releases idle pages, those of `pool` first, until its `sleepers` fit.
+    pub(super) fn make_room_for(&self, pool: &Account, sleepers: &[Sleeper]) -> Outcome {
+        let needs = pages_under(sleepers, self.abilities().granule);
+        let needed: u64 = needs.iter().map(|(home, _)| length(home)).sum();
+        let lacking = || -> Outcome<u64> {
+            let free = self.free_bytes(&*self.backend.enter()?)?;
+            Ok(needed.saturating_sub(self.room(pool, free)))
+        };
+        if lacking()? > 0 && self.could_ever_fit(pool, needed) {
+            self.trim(Some(pool), 0, Patience::Bounded)?;
+            let keep = self.book(None).reserved.saturating_sub(lacking()?);
+            self.trim(None, keep, Patience::Bounded)?;
+        }
+        Ok(())
+    }
+
     /// Maps new pages under `sleepers`. After a failure the bed may have some of them.
     pub(super) fn bring_in(
         &self,
@@ -93,13 +109,6 @@ impl Card {
         let pool = Arc::clone(&bed.pool);
         let room = || Ok::<_, Status>(self.room(&pool, self.free_bytes(memory)?));
 
-        let lacking = u64::saturating_sub(needed, room()?);
-        if lacking > 0 && self.could_ever_fit(&pool, needed) {
-            self.trim(Some(&pool), 0, Patience::Full)?;
-            let lacking = u64::saturating_sub(needed, room()?);
-            let keep = self.book(None).reserved.saturating_sub(lacking);
-            self.trim(None, keep, Patience::Full)?;
-        }
         let mut table = self.table.lock();
         let made = if needed <= room()? {
             let mut needs = needs.into_iter();

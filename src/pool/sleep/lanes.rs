@@ -108,6 +108,7 @@ fn take_blocks(cache: &mut Cache, pool: &Arc<Account>) -> impl Iterator<Item = S
     totals.bytes_freed = totals.bytes_freed.wrapping_add(levels.allocated);
     totals.requested_freed = totals.requested_freed.wrapping_add(levels.requested);
 
+    cache.block_ids.clear();
     let heap = std::mem::replace(&mut cache.heap, Heap::new());
     let loans = std::mem::take(&mut cache.loans).into_values();
     let lent = loans.map(|loan| (heap.block(&loan.block), Some(loan.borrower)));

@@ -107,20 +107,20 @@ impl Card {
         if self.abilities().addresses.is_none() {
             return Err(SleepError::Unsupported);
         }
-        let mut beds = self.dormitory.beds.lock();
-        self.clear_empty_beds(&mut beds);
-        if beds.contains_key(&pool.id()) {
-            return Err(SleepError::AlreadyAsleep);
-        }
-        let memory = self.backend.enter()?;
         let frees = || self.book(Some(pool)).totals.frees;
-        let (mut bed, sleepers) = loop {
+        let (mut beds, memory, (mut bed, sleepers)) = loop {
             let frees_before = frees();
             self.empty(Some(pool), 0)?;
+            let mut beds = self.dormitory.beds.lock();
+            self.clear_empty_beds(&mut beds);
+            if beds.contains_key(&pool.id()) {
+                return Err(SleepError::AlreadyAsleep);
+            }
+            let memory = self.backend.enter()?;
             match self.detach(pool) {
                 // A block that another thread has just freed is only waiting for a fence.
                 Err(SleepError::InUse) if frees() != frees_before => {}
-                outcome => break outcome?,
+                outcome => break (beds, memory, outcome?),
             }
         };
         let saved = save(&sleepers.iter().map(Sleeper::range).collect::<Vec<_>>());
@@ -198,6 +198,8 @@ impl Card {
         if self.asleep(Some(pool)) == 0 {
             return Ok(());
         }
+        let sleepers = self.dormitory.sleepers.lock().of(pool);
+        self.make_room_for(pool, &sleepers)?;
         let memory = self.backend.enter()?;
         let mut beds = self.dormitory.beds.lock();
         let Some(mut bed) = beds.remove(&pool.id()) else {

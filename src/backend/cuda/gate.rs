@@ -1,0 +1,145 @@
+//! Keeps a device's contexts from ending in the middle of tallow's own use of them.
+//!
+//! This is no `RwLock`. Ending a context waits for its work, which may in turn wait for any thread,
+//! so neither side may wait for the other for ever. And a thread may take one pass inside another.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::MAX_DEVICES;
+use crate::backend::{Outcome, Status};
+
+/// Far longer than either side needs, unless it waits for work that is stuck.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+static GATES: [Gate; MAX_DEVICES] = [const { Gate::new() }; MAX_DEVICES];
+
+struct Gate {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    /// By [`Purpose`].
+    passes: [usize; 2],
+    /// Threads that wait to end a context.
+    queued: usize,
+    /// Threads that are in a call that may end one.
+    ending: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// Calls that return at once.
+    Calls,
+    /// A wait for the device, by a thread that has retained the context.
+    Wait,
+}
+
+/// How a call may end a context.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// Only if nobody else has retained it.
+    Release,
+    Destruction,
+}
+
+/// While one of these exists, the hook ends no context of its device.
+pub(super) struct Pass(&'static Gate, Purpose);
+
+impl Pass {
+    pub(super) fn new(device: i32, purpose: Purpose) -> Outcome<Self> {
+        let gate = GATES.get(device as usize).ok_or(Status::INVALID_DEVICE)?;
+        let mut state = gate.wait_while(gate.lock(), |state| state.ending > 0);
+        if state.ending > 0 {
+            return Err(Status::NOT_READY);
+        }
+        state.passes[purpose as usize] += 1;
+        Ok(Self(gate, purpose))
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.passes[self.1 as usize] -= 1;
+        if state.queued > 0 {
+            self.0.changed.notify_all();
+        }
+    }
+}
+
+/// Makes `call`, which may end a context of `device`, once tallow is not using any.
+pub(crate) fn while_closed<T>(device: i32, ending: Ending, call: impl FnOnce() -> T) -> T {
+    let Some(gate) = GATES.get(device as usize) else {
+        return call();
+    };
+    let mut state = gate.lock();
+    state.queued += 1;
+    state = gate.wait_while(state, |state| {
+        let [calls, waits] = state.passes;
+        calls > 0 || (waits > 0 && ending == Ending::Destruction)
+    });
+    state.queued -= 1;
+    state.ending += 1;
+    drop(state);
+    let result = call();
+    gate.lock().ending -= 1;
+    gate.changed.notify_all();
+    result
+}
+
+impl Gate {
+    const fn new() -> Self {
+        Self {
+            state: Mutex::new(State {
+                passes: [0; 2],
+                queued: 0,
+                ending: 0,
+            }),
+            changed: Condvar::new(),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        is_barred: impl FnMut(&mut State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        let waited = (self.changed).wait_timeout_while(state, LONGEST_WAIT, is_barred);
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn an_end_waits_for_passes_without_holding_up_new_ones() {
+        let passes = || GATES[1].lock().passes;
+        let outer = Pass::new(1, Purpose::Calls).unwrap();
+        let end = thread::spawn(move || while_closed(1, Ending::Release, passes));
+        while GATES[1].lock().queued == 0 && !end.is_finished() {
+            thread::yield_now();
+        }
+        let inner = Pass::new(1, Purpose::Calls).unwrap();
+        drop((outer, inner));
+        assert_eq!(end.join().unwrap(), [0, 0]);
+    }
+
+    #[test]
+    fn an_end_that_is_stuck_fails_its_own_device_and_leaves_the_others_alone() {
+        while_closed(2, Ending::Destruction, || {
+            assert!(Pass::new(3, Purpose::Calls).is_ok());
+            assert_eq!(Pass::new(2, Purpose::Calls).err(), Some(Status::NOT_READY));
+        });
+        assert!(Pass::new(2, Purpose::Calls).is_ok());
+    }
+}

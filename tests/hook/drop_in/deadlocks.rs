@@ -1,0 +1,185 @@
+//! On a crowded card, nothing waits for work that the driver would not wait for. The held kernels
+//! stand for collectives: each ends only after the rest of its program.
+
+use tallow_sim::Quirk;
+use tallow_sim::cuda::Stream;
+
+use crate::support::*;
+
+const MOST: u64 = 600 * MIB;
+
+#[test]
+fn memory_that_was_freed_before_a_long_kernel_serves_others_beside_it() {
+    let waits: [fn(&Rig, Stream); 4] = [
+        |_, _| {},
+        |rig, stream| rig.cuda.synchronize(stream).unwrap(),
+        |rig, _| rig.cuda.synchronize_context().unwrap(),
+        |rig, stream| {
+            let event = rig.cuda.create_event().unwrap();
+            rig.cuda.record(event, stream).unwrap();
+            rig.cuda.synchronize_event(event).unwrap();
+        },
+    ];
+    run(card(GIB).contents(false), |rig| {
+        let taker = rig.stream();
+        for (wait, is_plain) in waits
+            .into_iter()
+            .flat_map(|wait| [(wait, false), (wait, true)])
+        {
+            for giver in [rig.stream(), OWN, Stream::LEGACY] {
+                rig.use_and_free(giver, MOST);
+                wait(rig, giver);
+                let _kernel = rig.sim.hold(giver, &[]).unwrap();
+                if is_plain {
+                    let block = rig.cuda.alloc(MOST).unwrap();
+                    rig.cuda.free_async(block, taker).unwrap();
+                } else {
+                    rig.step(taker, MOST);
+                }
+                assert_eq!(rig.sim.blocked_threads(), 0);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_neighbour_that_is_freed_after_the_kernel_does_not_hold_up_the_rest() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        let [early, late] = [MOST, 300 * MIB].map(|bytes| rig.allocate_on(giver, bytes));
+        rig.cuda.free_async(early, giver).unwrap();
+        let _kernel = rig.sim.hold(giver, &[late]).unwrap();
+        rig.cuda.free_async(late, giver).unwrap();
+        rig.step(taker, MOST);
+    });
+}
+
+#[test]
+fn a_stream_waits_only_for_the_earliest_frees_that_will_do() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        let [early, late] = [480 * MIB; 2].map(|bytes| rig.allocate_on(giver, bytes));
+        let short = rig.sim.hold(giver, &[early]).unwrap();
+        rig.cuda.free_async(early, giver).unwrap();
+        let _long = rig.sim.hold(giver, &[late]).unwrap();
+        rig.cuda.free_async(late, giver).unwrap();
+
+        rig.allocate_on(taker, 500 * MIB);
+        assert_eq!(rig.device.stats().reuse.stream_waits, 1);
+        short.release();
+        rig.cuda.synchronize(taker).unwrap();
+    });
+}
+
+#[test]
+fn the_headroom_is_used_before_any_stream_waits() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(giver, 950 * MIB);
+        let _kernel = rig.sim.hold(giver, &[block]).unwrap();
+        rig.cuda.free_async(block, giver).unwrap();
+        rig.step(taker, 60 * MIB);
+    });
+}
+
+#[test]
+fn small_frees_are_known_to_have_finished_after_a_wait() {
+    for is_of_context in [false, true] {
+        run(card(GIB).contents(false), |rig| {
+            let (giver, taker) = (rig.stream(), rig.stream());
+            rig.step(giver, 512);
+            rig.use_and_free(giver, MIB + 512);
+            match is_of_context {
+                true => rig.cuda.synchronize_context().unwrap(),
+                false => rig.cuda.synchronize(giver).unwrap(),
+            }
+            let _kernel = rig.sim.hold(giver, &[]).unwrap();
+            rig.step(taker, GIB);
+        });
+    }
+}
+
+#[test]
+fn a_block_that_another_stream_frees_does_not_wait_for_its_own_streams_later_work() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, user, taker) = (rig.stream(), rig.stream(), rig.stream());
+        let block = rig.allocate_on(owner, MOST);
+        rig.cuda.synchronize(owner).unwrap();
+        rig.cuda.free_async(block, user).unwrap();
+        let _kernels = [owner, user].map(|stream| rig.sim.hold(stream, &[]).unwrap());
+        rig.step(taker, MOST);
+    });
+}
+
+#[test]
+fn a_block_that_another_stream_frees_does_not_wait_for_ever_for_its_own_stream() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, user) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(owner, MOST);
+        rig.cuda.synchronize(owner).unwrap();
+        let _kernel = rig.sim.hold(owner, &[]).unwrap();
+        rig.cuda.free_async(block, user).unwrap();
+        rig.step(user, MOST);
+    });
+}
+
+#[test]
+fn a_busy_stream_can_use_at_once_what_it_has_freed_of_anothers() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, user) = (rig.stream(), rig.stream());
+        rig.allocate_on(owner, 3 * MIB);
+        let block = rig.allocate_on(owner, MOST);
+        rig.cuda.synchronize(owner).unwrap();
+        let _kernel = rig.sim.hold(user, &[block]).unwrap();
+        rig.cuda.free_async(block, user).unwrap();
+        rig.allocate_on(user, MOST);
+        assert_eq!(rig.sim.blocked_threads(), 0);
+    });
+}
+
+#[test]
+fn without_virtual_memory_a_page_goes_back_beside_a_long_kernel() {
+    run(
+        card(GIB).quirk(Quirk::NoVirtualMemory).contents(false),
+        |rig| {
+            let _kernel = rig.sim.hold(rig.stream(), &[]).unwrap();
+            let stream = rig.stream();
+            rig.step(stream, MOST);
+            rig.step(stream, MOST + 100 * MIB);
+        },
+    );
+}
+
+#[test]
+fn releasing_a_context_that_lives_on_waits_for_nothing() {
+    run(card(GIB), |rig| {
+        let (library, own) = (rig.sim.cuda(), rig.stream());
+        library.retain_primary(0).unwrap();
+        let block = rig.allocate_on(own, 64 * MIB);
+        let _own = rig.sim.hold(own, &[block]).unwrap();
+        rig.cuda.free_async(block, own).unwrap();
+        let _theirs = rig.sim.hold(library.create_stream().unwrap(), &[]).unwrap();
+        rig.cuda.release_primary(0).unwrap();
+        assert_eq!(rig.sim.blocked_threads(), 0);
+    });
+}
+
+#[test]
+fn a_thread_that_waits_for_the_device_holds_up_no_other() {
+    run(card(GIB), |rig| {
+        rig.sim.cuda().retain_primary(0).unwrap();
+        let block = rig.allocate(64 * MIB);
+        let kernel = rig.sim.hold(OWN, &[block]).unwrap();
+        rig.free(block);
+        let trimmer = rig.worker();
+        let trimmed = trimmer.start(|rig| rig.device.empty_cache());
+        rig.until_a_thread_blocks();
+
+        let stream = rig.stream();
+        rig.step(stream, 8 * MIB);
+        rig.capture(stream, tallow_sim::cuda::CaptureMode::Relaxed, || {});
+        rig.cuda.release_primary(0).unwrap();
+        kernel.release();
+        trimmed.recv().unwrap().unwrap();
+    });
+}
