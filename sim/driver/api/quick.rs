@@ -46,14 +46,40 @@ unsafe extern "C" fn cuStreamIsCapturing_ptsz(stream: Handle, status: Out<u32>) 
 
 #[inline(always)]
 fn capture_status(function: Quick, stream: Handle, status: Out<u32>) -> u32 {
-    let recall = |thread: &Thread| thread.memo.has_stream(stream).then(|| status.set(0));
+    let recall = |thread: &Thread| thread.memo.stream_id(stream).map(|_| status.set(0));
     ask(function, recall, move |call, thread| {
+        note_unless_captured(call, thread, stream)?;
         let capture = call.capture_of(stream)?;
-        if capture.is_none() {
-            thread.memo.note_stream(stream);
-        }
         status.set(capture.map_or(0, |capture| 2 - u32::from(capture.is_valid)))
     })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamGetId(stream: Handle, id: Out<u64>) -> u32 {
+    stream_id(Quick::StreamId, stream.max(LEGACY), id)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamGetId_ptsz(stream: Handle, id: Out<u64>) -> u32 {
+    let stream = if stream == 0 { PER_THREAD } else { stream };
+    stream_id(Quick::StreamIdPerThread, stream, id)
+}
+
+#[inline(always)]
+fn stream_id(function: Quick, stream: Handle, id: Out<u64>) -> u32 {
+    let recall = |thread: &Thread| thread.memo.stream_id(stream).map(|known| id.set(known));
+    ask(function, recall, move |call, thread| {
+        note_unless_captured(call, thread, stream)?;
+        id.set(call.inspect(stream)?.id)
+    })
+}
+
+fn note_unless_captured(call: &mut Call, thread: &Thread, stream: Handle) -> Result {
+    let key = call.resolve(stream)?;
+    if matches!(call.capture_of(stream), Ok(None)) {
+        thread.memo.note_stream(stream, call.streams[key].id);
+    }
+    Ok(())
 }
 
 #[unsafe(no_mangle)]

@@ -28,9 +28,6 @@ export! { Needs::Init, driver_status;
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(call, stream: Handle, event: Handle, flags: u32) {
         call.wait_event(stream, event, flags)
     }
-    fn cuStreamGetId | cuStreamGetId_ptsz(call, stream: Handle, id: Out<u64>) {
-        id.set(call.inspect(stream)?.id)
-    }
     fn cuStreamGetCtx | cuStreamGetCtx_ptsz(call, stream: Handle, context: Out<Handle>) {
         context.set(call.inspect(stream)?.context)
     }

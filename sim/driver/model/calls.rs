@@ -34,14 +34,18 @@ pub enum Quick {
     ContextId,
     IsCapturing,
     IsCapturingPerThread,
+    StreamId,
+    StreamIdPerThread,
     ExchangeMode,
 }
 
-pub static QUICK: [Site; 5] = [
+pub static QUICK: [Site; 7] = [
     Site::new("cuCtxGetCurrent"),
     Site::new("cuCtxGetId"),
     Site::new("cuStreamIsCapturing"),
     Site::new("cuStreamIsCapturing_ptsz"),
+    Site::new("cuStreamGetId"),
+    Site::new("cuStreamGetId_ptsz"),
     Site::new("cuThreadExchangeStreamCaptureMode"),
 ];
 

@@ -23,8 +23,8 @@ pub struct Memo {
     generation: Cell<u64>,
     /// The id of the current context, if that is known to be live, or zero.
     pub context_id: Cell<u64>,
-    /// Live streams that no capture concerns.
-    streams: [Cell<Handle>; SLOTS],
+    /// Live streams that no capture concerns, with their ids.
+    streams: [Cell<(Handle, u64)>; SLOTS],
 }
 
 impl Memo {
@@ -32,7 +32,7 @@ impl Memo {
         Self {
             generation: Cell::new(0),
             context_id: Cell::new(0),
-            streams: [const { Cell::new(0) }; SLOTS],
+            streams: [const { Cell::new((0, 0)) }; SLOTS],
         }
     }
 
@@ -47,30 +47,31 @@ impl Memo {
         if !self.is_valid() {
             self.generation.set(GENERATION.load(Relaxed));
             self.context_id.set(0);
-            self.streams.iter().for_each(|slot| slot.set(0));
+            self.streams.iter().for_each(|slot| slot.set((0, 0)));
         }
     }
 
     /// Forgets what depends on the current context.
     pub fn leave_context(&self) {
         self.context_id.set(0);
-        self.slot(LEGACY).set(0);
-        self.slot(PER_THREAD).set(0);
+        self.slot(LEGACY).set((0, 0));
+        self.slot(PER_THREAD).set((0, 0));
     }
 
     /// `stream` is not null, here and in [`Self::note_stream`].
     #[inline]
-    pub fn has_stream(&self, stream: Handle) -> bool {
-        self.slot(stream).get() == stream
+    pub fn stream_id(&self, stream: Handle) -> Option<u64> {
+        let (known, id) = self.slot(stream).get();
+        (known == stream).then_some(id)
     }
 
-    pub fn note_stream(&self, stream: Handle) {
-        self.slot(stream).set(stream);
+    pub fn note_stream(&self, stream: Handle, id: u64) {
+        self.slot(stream).set((stream, id));
     }
 
     /// The two default streams and the first 30 created ones each have a slot of their own.
     #[inline]
-    fn slot(&self, stream: Handle) -> &Cell<Handle> {
+    fn slot(&self, stream: Handle) -> &Cell<(Handle, u64)> {
         &self.streams[(stream >> 4).wrapping_sub(stream) as usize % SLOTS]
     }
 }

@@ -46,7 +46,7 @@ pub struct Driver {
     pub contexts: Table<context::Context>,
     /// Each thread's pushed contexts, below its current one.
     context_stacks: BTreeMap<u64, Vec<Handle>>,
-    streams: stream::Streams,
+    pub streams: stream::Streams,
     pub events: Table<event::Event>,
     space: Space,
     /// The size of each reservation, by address.

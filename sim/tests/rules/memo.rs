@@ -74,3 +74,21 @@ fn injected_failures_and_the_end_of_main_reach_them() {
         assert_eq!(ask(), [Some(Code::DEINITIALIZED); 3]);
     });
 }
+
+#[test]
+fn a_stream_id_follows_a_reused_handle_and_still_spoils_a_capture() {
+    on_card(|_, cuda| {
+        let stream = cuda.create_stream().unwrap();
+        let first = cuda.stream_id(stream).unwrap();
+        assert_eq!(cuda.stream_id(stream), Ok(first));
+        on_thread(cuda, || cuda.destroy_stream(stream)).unwrap();
+        assert_eq!(on_thread(cuda, || cuda.create_stream()), Ok(stream));
+        assert_ne!(cuda.stream_id(stream).unwrap(), first);
+        on_thread(cuda, || cuda.begin_capture(stream, CaptureMode::Relaxed)).unwrap();
+        assert_eq!(
+            cuda.stream_id(stream),
+            Err(Code::STREAM_CAPTURE_UNSUPPORTED)
+        );
+        assert_eq!(cuda.capture_status(stream), Ok(2));
+    });
+}
