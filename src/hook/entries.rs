@@ -32,18 +32,26 @@ macro_rules! for_each_entry_point {
                 (a: usize, b: usize)
                     cuArrayCreate_v2 cuArray3DCreate_v2 cuCtxSetLimit cuGraphUpload cuGraphUpload_ptsz
                     cuKernelGetFunction cuLibraryGetModule cuModuleLoad cuModuleLoadData
-                    cuModuleLoadFatBinary cuMulticastCreate;
+                    cuModuleLoadFatBinary cuMulticastCreate cuCtxFromGreenCtx cuMemAllocHost_v2;
                 (a: usize, b: usize, c: usize)
                     cuCtxCreate_v2 cuFuncGetAttribute cuFuncSetAttribute cuGraphExecUpdate_v2
                     cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuMemAllocManaged
-                    cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMipmappedArrayCreate cuModuleGetFunction;
+                    cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMipmappedArrayCreate cuModuleGetFunction
+                    cuLibraryGetUnifiedFunction cuMemHostAlloc cuOccupancyMaxActiveClusters
+                    cuOccupancyMaxPotentialClusterSize;
                 (a: usize, b: usize, c: usize, d: usize)
                     cuCtxCreate_v4 cuGraphExecUpdate cuGreenCtxCreate cuGreenCtxStreamCreate
                     cuKernelGetAttribute cuKernelSetAttribute cuLaunchGridAsync cuLaunchKernelEx
                     cuLaunchKernelEx_ptsz cuLibraryGetGlobal cuLibraryGetManaged cuMemCreate
-                    cuMemSetAccess cuModuleGetGlobal_v2;
+                    cuMemSetAccess cuModuleGetGlobal_v2 cuOccupancyAvailableDynamicSMemPerBlock
+                    cuOccupancyMaxActiveBlocksPerMultiprocessor;
                 (a: usize, b: usize, c: usize, d: usize, e: usize)
-                    cuCtxCreate_v3 cuMemAddressReserve cuMemMap cuModuleLoadDataEx;
+                    cuCtxCreate_v3 cuMemAddressReserve cuMemMap cuModuleLoadDataEx
+                    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags;
+                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize)
+                    cuOccupancyMaxPotentialBlockSize;
+                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize)
+                    cuOccupancyMaxPotentialBlockSizeWithFlags;
                 (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize)
                     cuLibraryLoadData cuLibraryLoadFromFile;
                 (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize, i: usize, j: usize)

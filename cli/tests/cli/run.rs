@@ -1,5 +1,6 @@
 //! `tallow run`, on C programs that know nothing of tallow.
 
+mod functions;
 mod process;
 mod torch;
 
@@ -11,6 +12,7 @@ use tallow_sim::{GIB, Report, Settings, Simulation};
 
 use crate::support::{Run, tallow};
 
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/run");
 /// How often the program allocates.
 const ROUNDS: u64 = 100;
 const UNWRITABLE_TRACE: &str = "trace:nodir/x.csv,limit:20MiB";
@@ -28,7 +30,7 @@ fn compile(source: &str, name: &str, options: &[&str]) -> PathBuf {
     } else {
         "cc"
     });
-    cc.arg(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/run")).join(source));
+    cc.arg(Path::new(SOURCES).join(source));
     cc.arg("-L").arg(tallow_sim::libraries().unwrap());
     Run::of(cc.args(options).args(["-ldl", "-o"]).arg(&staged)).expect_status(0);
     std::fs::rename(staged, &program).unwrap();
@@ -153,4 +155,18 @@ fn checking_the_trace_leaves_no_file_and_spares_tools_in_other_folders() {
     run.env("TALLOW_CONF", "trace:traces/x.csv")
         .current_dir(&folder);
     assert_eq!(simulate(&mut run).0.expect_status(0).stdout, "");
+}
+
+#[test]
+fn the_runtime_gets_the_frees_that_are_not_tallow_s_even_with_no_driver() {
+    let runtime = compile(
+        "runtime.c",
+        "libruntime.so",
+        &["-DRUNTIME", "-shared", "-fPIC"],
+    );
+    let program = compile("runtime.c", "runtime", &[runtime.to_str().unwrap()]);
+    let mut by_hand = Command::new(&program);
+    Run::of(by_hand.env("LD_PRELOAD", library())).expect_status(0);
+    simulate(&mut by_hand).0.expect_status(0);
+    simulate(&mut under_tallow(&program)).0.expect_status(0);
 }

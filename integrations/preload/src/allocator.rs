@@ -15,8 +15,13 @@ type EntryPoints = BTreeMap<&'static CStr, usize>;
 
 /// The function that serves calls of `name`: the allocator's entry point, or else the driver's.
 pub fn function(name: &CStr) -> Option<usize> {
+    entry_point(name).or_else(|| shim::driver_symbol(name))
+}
+
+/// The allocator's function `name`, unless that stands for one that the driver lacks.
+pub fn entry_point(name: &CStr) -> Option<usize> {
     let entry_points = start().unwrap_or_else(|error| settings::refuse(&error));
-    (entry_points.get(name).copied()).or_else(|| shim::driver_symbol(name))
+    entry_points.get(name).copied()
 }
 
 /// Fails if a setting cannot be kept.
@@ -26,13 +31,15 @@ pub fn start() -> Result<&'static EntryPoints, Error> {
         return Ok(found);
     }
     logger::start();
-    let found = match find_or_install() {
+    let mut found = match find_or_install() {
         Err(error @ (Error::NoDriver(_) | Error::Unsupported)) => {
             log::error!("tallow could not start: {error}");
-            EntryPoints::new()
+            tallow::entry_points().iter().copied().collect()
         }
         found => found?,
     };
+    let is_of_runtime = |name: &CStr| name.to_bytes().starts_with(b"cuda");
+    found.retain(|name, _| is_of_runtime(name) || shim::driver_symbol(name).is_some());
     Ok(FOUND.get_or_init(|| found))
 }
 

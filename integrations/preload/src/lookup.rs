@@ -1,17 +1,45 @@
 //! `cuGetProcAddress`, through which the CUDA runtime and its libraries find every function.
+//!
+//! A name has no suffix here. The version picks the form, such as `cuMemAlloc_v2`, and the flags
+//! pick the default stream.
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char};
-use std::ptr;
+use std::ffi::{CStr, CString, c_char};
 
 use crate::allocator::{self, SUCCESS, call};
 
-/// The entry points have the signatures of this release of CUDA, and of the earlier ones of 12.
-const SIGNATURES_OF: i32 = 12080;
-/// From this release on, `cuGetProcAddress` itself has a fifth parameter.
-const SECOND_LOOKUP_SINCE: i32 = 12000;
-const LEGACY_STREAM_FLAG: u64 = 1;
+/// The releases of CUDA that brought a function's `_v2`, `_v3` and so on, by NVIDIA's
+/// `cudaTypedefs.h`. It has each function that tallow takes over and that has several forms.
+const LATER_FORMS: &[(&str, &[i32])] = &[
+    ("cuArray3DCreate", &[3020]),
+    ("cuArrayCreate", &[3020]),
+    ("cuCtxCreate", &[3020, 11040, 12050]),
+    ("cuCtxDestroy", &[4000]),
+    ("cuCtxSynchronize", &[13000]),
+    ("cuDevicePrimaryCtxRelease", &[11000]),
+    ("cuDevicePrimaryCtxReset", &[11000]),
+    ("cuEventDestroy", &[4000]),
+    ("cuGetProcAddress", &[12000]),
+    ("cuGraphExecUpdate", &[12000]),
+    ("cuGraphInstantiate", &[11000]),
+    ("cuMemAlloc", &[3020]),
+    ("cuMemAllocHost", &[3020]),
+    ("cuMemAllocPitch", &[3020]),
+    ("cuMemFree", &[3020]),
+    ("cuMemGetAddressRange", &[3020]),
+    ("cuMemGetInfo", &[3020]),
+    ("cuMemcpyDtoD", &[3020]),
+    ("cuMemcpyDtoDAsync", &[3020]),
+    ("cuMemcpyDtoH", &[3020]),
+    ("cuMemcpyDtoHAsync", &[3020]),
+    ("cuModuleGetGlobal", &[3020]),
+    ("cuStreamBeginCapture", &[10010]),
+    ("cuStreamDestroy", &[4000]),
+];
+/// The newest release that [`LATER_FORMS`] covers.
+const NEWEST_KNOWN: i32 = 13050;
+const PER_THREAD_STREAM_FLAG: u64 = 2;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuGetProcAddress(
@@ -20,15 +48,13 @@ unsafe extern "C" fn cuGetProcAddress(
     version: i32,
     flags: u64,
 ) -> u32 {
-    // SAFETY: the caller's own call. When it succeeds, the name is a string and there is a function.
+    // SAFETY: the caller's own call, with another version or output.
     unsafe {
-        let status = call!(cuGetProcAddress(
-            name: *const c_char, function: *mut usize, version: i32, flags: u64
-        ));
-        if status == SUCCESS {
-            substitute(CStr::from_ptr(name), &mut *function, version, flags);
-        }
-        status
+        look_up(name, function, version, flags, |function, version| {
+            call!(cuGetProcAddress(
+                name: *const c_char, function: *mut usize, version: i32, flags: u64
+            ))
+        })
     }
 }
 
@@ -42,83 +68,63 @@ unsafe extern "C" fn cuGetProcAddress_v2(
 ) -> u32 {
     // SAFETY: as above.
     unsafe {
-        let status = ask_driver(name, function, version, flags, found);
-        if status == SUCCESS {
-            substitute(CStr::from_ptr(name), &mut *function, version, flags);
-        }
-        status
+        look_up(name, function, version, flags, |function, version| {
+            call!(cuGetProcAddress_v2(
+                name: *const c_char, function: *mut usize, version: i32, flags: u64, found: *mut u32
+            ))
+        })
     }
 }
 
+/// Asks the driver, and puts tallow's function in the place of the one that it gives.
+///
 /// # Safety
 ///
-/// As for the driver's `cuGetProcAddress_v2`.
-unsafe fn ask_driver(
+/// The arguments are as for `cuGetProcAddress`. `ask_driver` passes them on with its own two.
+unsafe fn look_up(
     name: *const c_char,
     function: *mut usize,
     version: i32,
     flags: u64,
-    found: *mut u32,
+    ask_driver: impl Fn(*mut usize, i32) -> u32,
 ) -> u32 {
-    // SAFETY: the caller vouches for the arguments.
-    unsafe {
-        call!(cuGetProcAddress_v2(
-            name: *const c_char, function: *mut usize, version: i32, flags: u64, found: *mut u32
-        ))
+    // A newer release may have brought a form whose signature tallow does not know.
+    let mut known = 0;
+    if version > NEWEST_KNOWN {
+        ask_driver(&raw mut known, NEWEST_KNOWN);
     }
-}
-
-fn substitute(name: &CStr, function: &mut usize, version: i32, flags: u64) {
-    let ours = match name.to_bytes() {
-        _ if *function == 0 => None,
-        b"cuGetProcAddress" if version < SECOND_LOOKUP_SINCE => {
-            Some(cuGetProcAddress as *const () as usize)
+    let status = ask_driver(function, version);
+    if status == SUCCESS {
+        // SAFETY: the driver has accepted the name, and has written the function or null.
+        let (name, function) = unsafe { (CStr::from_ptr(name), &mut *function) };
+        if *function != 0 && (version <= NEWEST_KNOWN || *function == known) {
+            *function = stand_in(&name.to_string_lossy(), version, flags).unwrap_or(*function);
         }
-        b"cuGetProcAddress" => Some(cuGetProcAddress_v2 as *const () as usize),
-        _ => entry_point_for(name, *function, flags).and_then(allocator::function),
-    };
-    *function = ours.unwrap_or(*function);
+    }
+    status
 }
 
-/// The entry point that stands in for `function`, which the driver gave for `name`.
-///
-/// A name has no suffix here: the version picks the signature, and the flags the default stream.
-/// The driver is asked what those mean, since it gives the same function for the same meaning.
-fn entry_point_for(name: &CStr, function: usize, flags: u64) -> Option<&'static CStr> {
-    let named = |suffixes: [&str; 2]| {
-        let mut names = tallow::entry_points().iter().map(|&(entry, _)| entry);
-        names.find(|entry| {
-            let suffix = entry.to_bytes().strip_prefix(name.to_bytes());
-            suffixes
-                .iter()
-                .any(|known| suffix == Some(known.as_bytes()))
-        })
-    };
-    let plain = named(["", "_v2"])?;
-    if function == known_function(name, LEGACY_STREAM_FLAG) {
-        Some(plain)
-    } else if function == known_function(name, flags) {
-        named(["_ptsz", "_v2_ptsz"])
-    } else {
-        None
+fn stand_in(name: &str, version: i32, flags: u64) -> Option<usize> {
+    let symbol = symbol_of(name, version);
+    match symbol.as_str() {
+        "cuGetProcAddress" => return Some(cuGetProcAddress as *const () as usize),
+        "cuGetProcAddress_v2" => return Some(cuGetProcAddress_v2 as *const () as usize),
+        _ => {}
     }
+    let suffixes: &[_] = match flags & PER_THREAD_STREAM_FLAG {
+        0 => &[""],
+        _ => &["_ptsz", "_ptds", ""],
+    };
+    let find = |suffix| allocator::entry_point(&CString::new(format!("{symbol}{suffix}")).ok()?);
+    suffixes.iter().find_map(find)
 }
 
-/// The driver's function `name` with the signature that the entry points have, or 0.
-fn known_function(name: &CStr, flags: u64) -> usize {
-    let (mut newest, mut function) = (0, 0);
-    let version = &raw mut newest;
-    // SAFETY: the signatures are the driver's, and each pointer is valid or may be null.
-    unsafe {
-        call!(cuDriverGetVersion(version: *mut i32));
-        let version = newest.min(SIGNATURES_OF);
-        ask_driver(
-            name.as_ptr(),
-            &mut function,
-            version,
-            flags,
-            ptr::null_mut(),
-        );
+/// The name under which the driver exports the form that `name` had in the release `version`.
+fn symbol_of(name: &str, version: i32) -> String {
+    let releases = LATER_FORMS.iter().filter(|&&(known, _)| known == name);
+    let releases = releases.flat_map(|&(_, releases)| releases);
+    match releases.filter(|&&release| release <= version).count() {
+        0 => name.to_owned(),
+        later => format!("{name}_v{}", later + 1),
     }
-    function
 }

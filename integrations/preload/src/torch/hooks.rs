@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 use tallow::shim::loaded_symbol;
 
 use super::exception::{TABLE_HEADER_BYTES, TORCH_LIBRARY};
-use super::{tallow_torch_record_stream, tallow_torch_reset};
+use super::{record_stream, reset};
 
 /// `c10::cuda::CUDACachingAllocator::allocator`, which points to the allocator in use.
 const CURRENT_ALLOCATOR: &CStr = c"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
@@ -66,8 +66,12 @@ pub fn set() {
             let allocator = (*(current as *const AtomicPtr<usize>)).load(Acquire);
             // Behind a `MemPool` it is PyTorch's own, which minds the streams itself.
             if allocator.as_ref() == Some(&(table + TABLE_HEADER_BYTES)) {
-                give(allocator, set_record_stream, record_stream as *const ());
-                give(allocator, set_reset, reset as *const ());
+                give(
+                    allocator,
+                    set_record_stream,
+                    invoke_record_stream as *const (),
+                );
+                give(allocator, set_reset, invoke_reset as *const ());
             }
         }
     });
@@ -92,11 +96,11 @@ unsafe fn give(allocator: *mut usize, setter: usize, invoke: *const ()) {
     unsafe { transmute::<usize, Setter>(setter)(allocator, &raw mut function) };
 }
 
-unsafe extern "C" fn record_stream(_state: usize, address: &u64, stream: &usize) {
+unsafe extern "C" fn invoke_record_stream(_state: usize, address: &u64, stream: &usize) {
     // SAFETY: PyTorch's own call, passed on.
-    unsafe { tallow_torch_record_stream(*address, *stream) };
+    unsafe { record_stream(*address, *stream) };
 }
 
-extern "C" fn reset(_state: usize) {
-    tallow_torch_reset();
+extern "C" fn invoke_reset(_state: usize) {
+    reset();
 }

@@ -62,12 +62,27 @@ unsafe extern "C" fn tallow_torch_free(address: u64, _bytes: usize, device: i32,
 /// `Tensor.record_stream`: the block at `address` is used on `stream` too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tallow_torch_record_stream(address: u64, stream: usize) {
-    // SAFETY: PyTorch's own allocator also needs the stream to last until the block is freed.
-    let _ = catch_unwind(|| unsafe { blocks::record_stream(address, stream) });
+    // SAFETY: the caller's own call.
+    unsafe { record_stream(address, stream) };
 }
 
 /// `torch.cuda.empty_cache`.
 #[unsafe(no_mangle)]
 extern "C" fn tallow_torch_reset() {
+    reset();
+}
+
+// The hooks call these two and not the exports. Under `tallow run` an export's name leads to the
+// preloaded copy of this library, which does not know the blocks of the copy that PyTorch opened.
+
+/// # Safety
+///
+/// The stream must last until the block is freed, as for PyTorch's own allocator.
+unsafe fn record_stream(address: u64, stream: usize) {
+    // SAFETY: the caller vouches for the stream.
+    let _ = catch_unwind(|| unsafe { blocks::record_stream(address, stream) });
+}
+
+fn reset() {
     let _ = catch_unwind(blocks::empty_cache);
 }
