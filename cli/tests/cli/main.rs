@@ -2,6 +2,7 @@
 
 mod cards;
 mod conventions;
+mod counts;
 mod doctor;
 mod plan;
 mod recording;

@@ -1,0 +1,40 @@
+//! Footprint and driver calls on the benchmark's traces. They are counts, so every machine gets
+//! the same ones. Lower a ceiling when a change improves on it.
+
+use tallow_sim::MIB;
+
+use crate::support::{Run, tallow};
+
+const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/traces");
+
+/// The peak of reserved MiB, the calls that take, map or give back memory, those of them in the
+/// trace's second half, and the events recorded. A ceiling is at most 0.5% above the measured
+/// peak, and 5% above a measured count.
+const CEILINGS: [(&str, [u64; 4]); 4] = [
+    ("burn-transformer-training", [8224, 1718, 0, 569]),
+    ("candle-bert-serving", [1107, 1170, 257, 1046]),
+    ("candle-llama-decoding", [13406, 2971, 0, 312]),
+    ("candle-transformer-training", [4273, 2210, 0, 775]),
+];
+
+#[test]
+fn no_trace_takes_more_memory_or_driver_calls_than_it_did() {
+    assert_eq!(std::fs::read_dir(TRACES).unwrap().count(), CEILINGS.len());
+    for (trace, ceilings) in CEILINGS {
+        let file = format!("{TRACES}/{trace}.csv.gz");
+        let mut replay = tallow(["replay", "--json", &file]);
+        let outcome = Run::of(&mut replay).expect_status(0).json();
+        let count = |pointer| outcome.pointer(pointer).unwrap().as_u64().unwrap();
+        let counts = [
+            count("/peak_reserved") / MIB,
+            count("/driver_calls"),
+            count("/driver_calls_second_half"),
+            count("/calls/cuEventRecord"),
+        ];
+        let is_within = counts
+            .iter()
+            .zip(ceilings)
+            .all(|(&count, most)| count <= most);
+        assert!(is_within, "{trace}: {counts:?} is past {ceilings:?}");
+    }
+}
