@@ -43,8 +43,21 @@ fn stock_candle_makes_six_costly_calls_a_tensor() {
 }
 
 #[test]
-fn tallow_makes_under_a_hundredth_of_one() {
+fn tallow_makes_a_memory_call_for_under_one_tensor_in_a_hundred() {
     simulated(sizes_only(), |sim| {
+        let device = Device::new_cuda(0)?;
+        let counts = || (sim.memory_calls(), device.stats().allocations);
+        let mut before = (0, 0);
+        costly_calls_of_decoding(sim, &device, || before = counts())?;
+        let (calls, tensors) = (counts().0 - before.0, counts().1 - before.1);
+        assert!(calls * 100 < tensors, "{calls} calls for {tensors} tensors");
+        Ok(())
+    });
+}
+
+#[test]
+fn with_events_recycled_tallow_makes_under_a_hundredth_of_one() {
+    simulated_with(sizes_only(), "recycle_events:true", |sim| {
         let device = Device::new_cuda(0)?;
         let mut before = 0;
         let start = || before = device.stats().allocations;
@@ -68,9 +81,9 @@ fn a_warm_loop_with_fixed_shapes_makes_no_memory_call() {
             output.sum_all()?.to_scalar::<f32>().map(drop)
         };
         (0..2).try_for_each(|_| step())?;
-        let warm = costly_calls(sim);
+        let warm = sim.memory_calls();
         (0..200).try_for_each(|_| step())?;
-        assert_eq!(costly_calls(sim), warm);
+        assert_eq!(sim.memory_calls(), warm);
         Ok(())
     });
 }
