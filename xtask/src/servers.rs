@@ -142,7 +142,7 @@ impl Servers<'_> {
         let path = |name| folder.join(name).display().to_string();
         let (server, extension) = (path("server"), path("libextension.so"));
 
-        self.expect_served(&[&server])?;
+        let by_one_allocator = self.expect_served(&[&server])?.calls("cuMemAddressReserve");
 
         // The server itself checks that the library's calls come to its own tallow.
         let tallow = self.program.to_str().context("the path is not UTF-8")?;
@@ -152,7 +152,10 @@ impl Servers<'_> {
         for command in [&alone[..], &preloaded] {
             let (report, _) = Report::of(self.sim()?, command)?;
             let reservations = report.calls("cuMemAddressReserve");
-            ensure!(reservations == 1, "there were {reservations} allocators");
+            ensure!(
+                reservations == by_one_allocator,
+                "{command:?} had two allocators"
+            );
         }
 
         // Python allocates once in each of three ways. Only the shim's name may lead to tallow.
