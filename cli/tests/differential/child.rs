@@ -2,11 +2,11 @@
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, process};
 
 use serde::{Deserialize, Serialize};
-use tallow_sim::{Code, Sim};
+use tallow_sim::Code;
 
 use crate::program::{Action, Machine, Program, Step, THREADS};
 use crate::rules::State;
@@ -17,12 +17,13 @@ use crate::world::World;
 pub const VARIABLE: &str = "TALLOW_DIFFERENTIAL_CHILD";
 /// Comes before the child's [`Verdict`] on its standard output.
 pub const VERDICT: &str = "verdict: ";
+const LIFETIME_SECONDS: u32 = 300;
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub program: Program,
     pub way: Way,
-    /// How long a step may be blocked behind held work before it counts as hung.
+    /// How long a step may take before it counts as hung.
     pub patience: Duration,
 }
 
@@ -42,7 +43,7 @@ pub fn main() -> ! {
     // SAFETY: it takes only a number. It ends a process that hangs at its start or its exit.
     #[allow(unsafe_code)]
     unsafe {
-        libc::alarm(60 * task.patience.as_secs().max(1) as u32)
+        libc::alarm(LIFETIME_SECONDS)
     };
     let verdict = run(&task);
     println!("{VERDICT}{}", serde_json::to_string(&verdict).unwrap());
@@ -76,7 +77,7 @@ fn run(task: &Task) -> Verdict {
             detail: format!("at step {}{detail}", made.len()),
         };
         let worker = workers[step.thread].get_or_insert_with(Worker::new);
-        let ended = worker.perform(world, step, sim, task.patience);
+        let ended = worker.perform(world, step, task.patience);
         let outcome;
         (world, outcome) = ended.ok_or_else(|| fault("hangs", String::new()))?;
         let seen = match outcome {
@@ -130,25 +131,13 @@ impl Worker {
         }
     }
 
-    /// Returns `None` if the step hangs. One that is not blocked in the driver may only be slow, so
-    /// it gets much longer.
-    fn perform(&self, world: World, step: &Step, sim: Sim, patience: Duration) -> Option<Ended> {
-        let (waiters, start) = (world.waiters(), Instant::now());
-        self.steps.send((world, step.clone())).ok()?;
-        let mut was_blocked = false;
-        while start.elapsed() < 20 * patience {
-            match self.endings.recv_timeout(patience / 2) {
-                Ok(ended) => return Some(ended),
-                Err(RecvTimeoutError::Disconnected) => panic!("a step has panicked"),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-            let is_blocked = sim.blocked_threads() > waiters;
-            if was_blocked && is_blocked {
-                break;
-            }
-            was_blocked = is_blocked;
+    /// Returns `None` if the step hangs.
+    fn perform(&self, world: World, step: &Step, patience: Duration) -> Option<Ended> {
+        self.steps.send((world, step.clone())).unwrap();
+        match self.endings.recv_timeout(patience) {
+            Err(RecvTimeoutError::Disconnected) => panic!("a step has panicked"),
+            ended => ended.ok(),
         }
-        None
     }
 
     fn end(self) {

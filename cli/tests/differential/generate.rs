@@ -346,7 +346,7 @@ impl Generator {
             blocking: self.one_in(4),
         };
         match self.one_in(6) {
-            true => self.anywhere(&[DestroyStream]),
+            true => self.anywhere(&[DestroyStream, ReplaceStream]),
             false => self.anywhere(&[create]),
         }
     }

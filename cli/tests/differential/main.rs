@@ -33,7 +33,8 @@ fn what_is_right_on_the_driver_is_right_on_tallow() {
     let (seeds, tally) = (Mutex::new(seeds()), Mutex::new(Tally::default()));
     let next_seed = || seeds.lock().unwrap().next();
     thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+        // More than there are cores, since a program may sit out one of tallow's waits.
+        for _ in 0..4 * thread::available_parallelism().map_or(1, usize::from) {
             scope
                 .spawn(|| iter::from_fn(next_seed).for_each(|seed| compare(&runner, seed, &tally)));
         }

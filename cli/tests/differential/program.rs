@@ -116,6 +116,8 @@ pub enum Action {
 
     CreateStream { blocking: bool },
     DestroyStream,
+    /// Destroys the stream and creates one like it, which gets the same handle.
+    ReplaceStream,
     CreateEvent(usize),
     DestroyEvent(usize),
     Record(usize),

@@ -2,7 +2,7 @@
 
 use std::io::{Seek, Write};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use tallow_sim::{Settings, Simulation};
@@ -11,9 +11,11 @@ use crate::child::{self, Fault, Task, VERDICT, Verdict};
 use crate::program::{Machine, Program};
 use crate::ways::Way;
 
-/// Only a hung step waits this out. Shrinking, which meets many, is less patient.
-const PATIENCE: Duration = Duration::from_secs(3);
-const PATIENCE_IN_SHRINKING: Duration = Duration::from_millis(100);
+/// Only a hung step waits this out. It leaves tallow time to give up its own waits for stuck work.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A program that hangs is shrunk with less patience, and the result is checked with all of it.
+const HASTE: Duration = Duration::from_millis(500);
+const SHRINKING_TIME: Duration = Duration::from_secs(120);
 
 /// Starts this test again, as a child that runs one program.
 pub struct Runner {
@@ -40,36 +42,36 @@ impl Runner {
     }
 
     /// Takes out ever shorter runs of steps, for as long as the program fails in the same way.
-    pub fn shrink(&self, mut program: Program, way: Way, mut fault: Fault) -> (Program, Fault) {
+    pub fn shrink(&self, original: Program, way: Way, fault: Fault) -> (Program, Fault) {
+        let same_fault = |program: &mut Program, patience| {
+            // The run on the driver alone drops the steps that have lost their meaning.
+            if way != Way::Alone {
+                program.steps = self.run(program, Way::Alone).0.ok()?;
+            }
+            let new = self.run_with(program, way, patience).0.err();
+            new.filter(|new| new.kind == fault.kind)
+        };
+        let patience = if fault.kind.ends_with("hangs") { HASTE } else { PATIENCE };
+        let (mut program, began) = (original.clone(), Instant::now());
         let mut run_length = program.steps.len();
         while run_length > 0 {
             let before = program.steps.len();
-            for start in (0..before).step_by(run_length).rev() {
+            let starts = (0..before).step_by(run_length).rev();
+            for start in starts.take_while(|_| began.elapsed() < SHRINKING_TIME) {
                 let (mut shorter, length) = (program.clone(), program.steps.len());
-                shorter
-                    .steps
-                    .drain(start.min(length)..length.min(start + run_length));
-                if let Some(same) = self
-                    .fault_of(&mut shorter, way)
-                    .filter(|new| new.kind == fault.kind)
-                {
-                    (program, fault) = (shorter, same);
+                shorter.steps.drain(start.min(length)..length.min(start + run_length));
+                if same_fault(&mut shorter, patience).is_some() {
+                    program = shorter;
                 }
             }
             if run_length > 1 || program.steps.len() == before {
                 run_length /= 2;
             }
         }
-        (program, fault)
-    }
-
-    /// Runs a changed program on the driver alone, which drops the steps that have lost their
-    /// meaning, and then in `way`.
-    fn fault_of(&self, program: &mut Program, way: Way) -> Option<Fault> {
-        if way != Way::Alone {
-            program.steps = self.run(program, Way::Alone).0.ok()?;
+        match same_fault(&mut program, PATIENCE) {
+            Some(same) => (program, same),
+            None => (original, fault),
         }
-        self.run_with(program, way, PATIENCE_IN_SHRINKING).0.err()
     }
 
     fn run_with(&self, program: &Program, way: Way, patience: Duration) -> (Verdict, u64) {

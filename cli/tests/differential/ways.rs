@@ -16,7 +16,7 @@ tallow::link!();
 pub enum Way {
     /// The driver alone.
     Alone,
-    /// `tallow::install`, and the driver opened at run time.
+    /// `tallow::install`, and the driver opened at run time. Only the runtime is linked.
     Shim,
     /// `tallow::link!` and `tallow::install`, in a program that has the driver from its start.
     Link,
@@ -85,9 +85,15 @@ impl Callers {
                 .ok()
                 .filter(|&address| address != 0)
         };
+        let runtime_symbol = |name: &str| match way {
+            Way::Shim | Way::Link => linked(&CString::new(name).unwrap()),
+            Way::Alone | Way::Preload => program(name),
+        };
         let runtime = |name: &str| match RUNTIME_NAMES.iter().find(|pair| pair.0 == name) {
-            Some(pair) => program(pair.1),
-            None if name.starts_with("cuda") => program(name),
+            // Unlike its stand-in, the real runtime would look this up as a library does.
+            Some((_, "cudaStreamDestroy")) if way == Way::Preload => library(name),
+            Some((_, own)) => runtime_symbol(own).or(driver.symbol(&CString::new(*own).unwrap())),
+            None if name.starts_with("cuda") => runtime_symbol(name),
             None => library(name),
         };
         let table = |find: &dyn Fn(&str) -> Option<usize>| {
@@ -135,9 +141,9 @@ fn linked(name: &CStr) -> Option<usize> {
             [$((stringify!($name), $name as *const () as usize)),*]
         }};
     }
-    let symbols = tallow::for_each_entry_point!(addresses);
-    let found = symbols
-        .iter()
-        .find(|(own, _)| own.as_bytes() == name.to_bytes());
+    let of_driver = tallow::for_each_entry_point!(addresses);
+    let of_runtime = tallow::__for_each_runtime_function!(addresses);
+    let found =
+        (of_driver.iter().chain(&of_runtime)).find(|(own, _)| own.as_bytes() == name.to_bytes());
     found.map(|&(_, address)| address)
 }

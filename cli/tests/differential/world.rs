@@ -76,7 +76,7 @@ impl World {
     }
 
     /// The threads that are meant to be blocked in the driver.
-    pub fn waiters(&self) -> u64 {
+    fn waiters(&self) -> u64 {
         self.waiters
             .iter()
             .filter(|waiter| !waiter.is_finished())
@@ -128,18 +128,13 @@ impl World {
             }
             Burst { bytes } => seen = burst(cuda, context, bytes)?,
 
-            CreateStream { blocking } => {
-                let On::Stream(slot) = step.stream else {
-                    unreachable!("only a numbered stream is created")
-                };
-                let create = if blocking {
-                    Cuda::create_blocking_stream
-                } else {
-                    Cuda::create_stream
-                };
-                self.streams.insert(slot, (create(&cuda)?, card));
-            }
+            CreateStream { blocking: true } => self.keep(step, cuda.create_blocking_stream()?),
+            CreateStream { blocking: false } => self.keep(step, cuda.create_stream()?),
             DestroyStream => cuda.destroy_stream(stream)?,
+            ReplaceStream => {
+                cuda.destroy_stream(stream)?;
+                self.keep(step, cuda.create_stream()?);
+            }
             CreateEvent(event) => _ = self.events.insert(event, cuda.create_event()?),
             DestroyEvent(event) => cuda.destroy_event(self.events[&event])?,
             Record(event) => cuda.record(self.events[&event], given)?,
@@ -243,6 +238,12 @@ impl World {
         }
     }
 
+    fn keep(&mut self, step: &Step, stream: Stream) {
+        if let On::Stream(slot) = step.stream {
+            self.streams.insert(slot, (stream, card_of(step.context)));
+        }
+    }
+
     fn own_pool(&mut self, cuda: Cuda, card: usize) -> Result<Pool> {
         let pool = self
             .own_pools
@@ -342,13 +343,11 @@ impl World {
             cuda.release_primary(card)?;
             return cuda.retain_primary(card).map(drop);
         }
-        if step.caller == Caller::Runtime {
-            cuda.runtime_reset()?;
-            cuda.runtime_set_card(card)?;
-        } else {
-            cuda.reset_primary(card)?;
-            cuda.retain_primary(card)?;
+        match step.caller {
+            Caller::Runtime => cuda.runtime_reset()?,
+            _ => cuda.reset_primary(card)?,
         }
+        cuda.retain_primary(card)?;
         cuda.release_primary(card)
     }
 }

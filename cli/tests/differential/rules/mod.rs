@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use tallow_sim::Quirk;
 
-use crate::program::{Action, EXTRA_CONTEXT, Machine, On, Step, THREADS, card_of};
+use crate::program::{Action, Caller, EXTRA_CONTEXT, Machine, On, Step, THREADS, card_of};
 use graphs::{Capture, Graph};
 use memory::{Block, Card};
 pub use order::MAX_WORK;
@@ -101,9 +101,14 @@ impl State {
 
             CreateStream { blocking } => self.create_stream(step, blocking)?,
             DestroyStream => {
-                require(matches!(step.stream, On::Stream(_)) && !self.has_waiters)?;
-                let key = self.idle_stream(step)?;
-                self.streams.remove(&key);
+                // tallow cannot tell a dead handle from a live one, if it was not shown the end.
+                let is_seen = self.destroy_stream(step)?.is_seen;
+                require(!is_seen || step.caller != Caller::Library)?;
+            }
+            ReplaceStream => {
+                let old = self.destroy_stream(step)?;
+                self.create_stream(step, false)?;
+                self.streams.get_mut(&Key::of(step))?.is_seen |= old.is_seen;
             }
             CreateEvent(event) => self.create_event(step, event)?,
             DestroyEvent(event) => {

@@ -57,6 +57,8 @@ impl Key {
 pub struct Stream {
     pub context: usize,
     pub is_blocking: bool,
+    /// Whether the program itself has created a stream with this handle.
+    pub is_seen: bool,
     pub work: Work,
 }
 
@@ -72,9 +74,16 @@ impl State {
         let stream = Stream {
             context: step.context,
             is_blocking,
+            is_seen: step.caller.is_program(),
             work: Work::default(),
         };
         require(self.streams.insert(Key::of(step), stream).is_none())
+    }
+
+    pub(super) fn destroy_stream(&mut self, step: &Step) -> Option<Stream> {
+        require(matches!(step.stream, On::Stream(_)) && !self.has_waiters)?;
+        let key = self.idle_stream(step)?;
+        self.streams.remove(&key)
     }
 
     /// The step's stream. A default one begins at its first use.
@@ -83,6 +92,7 @@ impl State {
             let stream = Stream {
                 context: step.context,
                 is_blocking: true,
+                is_seen: true,
                 work: Work::default(),
             };
             self.streams.entry(Key::of(step)).or_insert(stream);
@@ -104,6 +114,7 @@ impl State {
             context,
             is_blocking,
             work: own,
+            ..
         } = self.streams[&key];
         let legacy = self.streams.get(&Key::Legacy { context });
         let context = self.contexts.get_mut(&context)?;
