@@ -51,7 +51,11 @@ impl Runner {
             let new = self.run_with(program, way, patience).0.err();
             new.filter(|new| new.kind == fault.kind)
         };
-        let patience = if fault.kind.ends_with("hangs") { HASTE } else { PATIENCE };
+        let patience = if fault.kind.ends_with("hangs") {
+            HASTE
+        } else {
+            PATIENCE
+        };
         let (mut program, began) = (original.clone(), Instant::now());
         let mut run_length = program.steps.len();
         while run_length > 0 {
@@ -59,7 +63,9 @@ impl Runner {
             let starts = (0..before).step_by(run_length).rev();
             for start in starts.take_while(|_| began.elapsed() < SHRINKING_TIME) {
                 let (mut shorter, length) = (program.clone(), program.steps.len());
-                shorter.steps.drain(start.min(length)..length.min(start + run_length));
+                shorter
+                    .steps
+                    .drain(start.min(length)..length.min(start + run_length));
                 if same_fault(&mut shorter, patience).is_some() {
                     program = shorter;
                 }
