@@ -24,7 +24,8 @@ pub struct Card {
     pub is_open: bool,
     /// What graphs may have taken since their memory was last trimmed.
     pub graph_bytes: u64,
-    has_named_a_pool: bool,
+    /// Whether a pool of the driver's may serve the program beside tallow.
+    pub has_second_pool: bool,
     /// Blocks that were freed behind held work.
     freed: Vec<Block>,
 }
@@ -82,7 +83,7 @@ impl State {
             blocks.map(|block| block.cost).sum(),
             contexts.count() as u64 * machine.context_bytes(),
             own.graph_bytes,
-            u64::from(own.has_named_a_pool) * 2 * POOL_STEP,
+            u64::from(own.has_second_pool) * 2 * POOL_STEP,
             u64::from(machine.libraries_allocate) * (machine.card_bytes / 16 + POOL_STEP),
             8 * PAGE,
         ];
@@ -115,7 +116,7 @@ impl State {
             _ => asked,
         };
         self.check_source(step, card, bytes, asked)?;
-        self.cards[card].has_named_a_pool |=
+        self.cards[card].has_second_pool |=
             asked == Source::DefaultPool || source == Source::OwnPool;
 
         let is_of_graph = is_queued && self.is_captured(step);

@@ -70,6 +70,8 @@ pub struct Event {
 
 impl State {
     pub(super) fn create_stream(&mut self, step: &Step, is_blocking: bool) -> Option<()> {
+        // tallow leaves a stream to the driver if it has not seen its creation.
+        self.cards[card_of(step.context)].has_second_pool |= !step.caller.is_program();
         require(matches!(step.stream, On::Stream(_)))?;
         let stream = Stream {
             context: step.context,
