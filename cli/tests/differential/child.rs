@@ -35,6 +35,8 @@ pub struct Fault {
     /// What must stay the same while a program is shrunk.
     pub kind: String,
     pub detail: String,
+    /// The number of steps up to the one that failed.
+    pub steps: usize,
 }
 
 /// Reads a [`Task`] from standard input, and prints its verdict.
@@ -75,6 +77,7 @@ fn run(task: &Task) -> Verdict {
         let fault = |what: &str, detail: String| Fault {
             kind: format!("{} {what}", step.action.name()),
             detail: format!("at step {}{detail}", made.len()),
+            steps: made.len() + 1,
         };
         let worker = workers[step.thread].get_or_insert_with(Worker::new);
         let ended = worker.perform(world, step, task.patience);

@@ -111,7 +111,7 @@ fn compare(runner: &Runner, seed: u64, tally: &Mutex<Tally>) {
                 let is_first = alike.len() == 1;
                 drop(tally);
                 if is_first {
-                    let (program, Fault { kind, detail }) = runner.shrink(program, way, fault);
+                    let (program, Fault { kind, detail, .. }) = runner.shrink(program, way, fault);
                     println!("TALLOW_SEEDS={seed} ({way:?}): {kind} {detail}\n{program}");
                 }
                 return;

@@ -76,6 +76,12 @@ pub enum Source {
     Pages,
 }
 
+impl Source {
+    pub fn is_queued(self) -> bool {
+        matches!(self, Self::Async | Self::DefaultPool | Self::OwnPool)
+    }
+}
+
 /// A way for the host to learn that work has finished.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Wait {
@@ -167,6 +173,11 @@ pub enum Action {
 }
 
 impl Action {
+    pub fn is_queued_memory_call(self) -> bool {
+        matches!(self, Self::FreeAsync(_))
+            || matches!(self, Self::Allocate { source, .. } if source.is_queued())
+    }
+
     pub fn name(self) -> String {
         let text = format!("{self:?}");
         text.chars().take_while(char::is_ascii_alphabetic).collect()

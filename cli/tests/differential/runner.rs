@@ -42,7 +42,10 @@ impl Runner {
     }
 
     /// Takes out ever shorter runs of steps, for as long as the program fails in the same way.
-    pub fn shrink(&self, original: Program, way: Way, fault: Fault) -> (Program, Fault) {
+    pub fn shrink(&self, mut original: Program, way: Way, fault: Fault) -> (Program, Fault) {
+        if way != Way::Alone {
+            original.steps.truncate(fault.steps);
+        }
         let same_fault = |program: &mut Program, patience| {
             // The run on the driver alone drops the steps that have lost their meaning.
             if way != Way::Alone {
@@ -115,6 +118,7 @@ impl Runner {
             (_, Some(violation)) => Err(Fault {
                 kind: format!("the exit breaks {}", violation.rule.name()),
                 detail: violation.message.clone(),
+                steps: program.steps.len(),
             }),
             (Some(Ok(steps)), None) if output.status.success() && !errors.contains("panicked") => {
                 Ok(steps)
@@ -122,6 +126,7 @@ impl Runner {
             _ => Err(Fault {
                 kind: format!("the process panics or dies ({})", output.status),
                 detail: errors.into(),
+                steps: program.steps.len(),
             }),
         };
         (verdict, report.calls_of("cuMemAllocAsync"))

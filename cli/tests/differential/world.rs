@@ -225,6 +225,11 @@ impl World {
                 .retain_primary(card)
                 .and_then(|_| cuda.release_primary(card))?,
         }
+        // On the simulated driver these calls order the blocking streams, as work on the legacy
+        // stream does. No cache can keep that up, so the program does not rely on it.
+        if step.stream == On::Legacy && step.action.is_queued_memory_call() {
+            self.sim.kernel(stream, &[])?;
+        }
         seen.push((cuda.current()? == context).into());
         Ok(seen)
     }
@@ -256,9 +261,7 @@ impl World {
     fn allocate(&mut self, step: &Step, bytes: u64, source: Source, on: Stream) -> Result<Block> {
         let cuda = self.callers.of(step.caller);
         let card = match (source, step.stream) {
-            (Source::Async | Source::DefaultPool | Source::OwnPool, On::Stream(slot)) => {
-                self.streams[&slot].1
-            }
+            (source, On::Stream(slot)) if source.is_queued() => self.streams[&slot].1,
             _ => card_of(step.context),
         };
         let mut page = Page::default();

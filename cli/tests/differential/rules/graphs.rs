@@ -132,7 +132,7 @@ impl State {
         let graph = self.graphs.get(&slot)?.clone();
         require(!graph.is_stale && self.stream(step)?.context == graph.context)?;
         require(step.caller.is_program() || graph.bytes == 0)?;
-        require(graph.bytes == 0 || self.room(card_of(graph.context), Work::default()) > 0)?;
+        require(graph.bytes == 0 || self.room(card_of(graph.context), None) > 0)?;
         require(self.may_call_unsafely(step))?;
         self.order_behind(step, graph.launches).map(drop)
     }

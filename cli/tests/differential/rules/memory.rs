@@ -26,7 +26,7 @@ pub struct Card {
     pub graph_bytes: u64,
     /// Whether a pool of the driver's may serve the program beside tallow.
     pub has_second_pool: bool,
-    /// Blocks that were freed behind held work.
+    /// Blocks that were freed on a stream.
     freed: Vec<Block>,
 }
 
@@ -62,16 +62,20 @@ impl Block {
 }
 
 impl State {
-    /// What a stream that is behind `work` may still allocate on a card.
+    /// What may still be allocated on a card: from the default pool, by a stream that is behind
+    /// `work`, or in any other way.
     ///
     /// The simulated pool hands out memory whose free is still queued, where a real one would wait
     /// for the free. So memory that is behind a hold counts as taken, except for a stream that is
-    /// behind that hold already.
-    pub(super) fn room(&self, card: usize, work: Work) -> u64 {
+    /// behind that hold already. And where two pools stand in for one, either may keep from others
+    /// what the host has not seen freed.
+    pub(super) fn room(&self, card: usize, work: Option<Work>) -> u64 {
         let (machine, own) = (self.machine, &self.cards[card]);
         let is_out_of_reach = |block: &&Block| {
             let mut holds = self.holds.values();
-            holds.any(|&hold| block.uses.covers(hold) && !work.covers(hold))
+            let is_behind = |hold| work.is_some_and(|work| work.covers(hold));
+            holds.any(|&hold| block.uses.covers(hold) && !is_behind(hold))
+                || (work.is_none() && own.has_second_pool && !self.finished.covers(block.uses))
         };
         let live = self
             .blocks
@@ -92,7 +96,7 @@ impl State {
 
     /// The most that any stream may allocate in a context.
     pub fn room_in(&self, context: usize) -> u64 {
-        self.room(card_of(context), Work::default())
+        self.room(card_of(context), Some(Work::default()))
             .saturating_sub(2 * PAGE)
     }
 
@@ -103,7 +107,7 @@ impl State {
         bytes: u64,
         asked: Source,
     ) -> Option<()> {
-        let is_queued = matches!(asked, Source::Async | Source::DefaultPool | Source::OwnPool);
+        let is_queued = asked.is_queued();
         let context = if is_queued {
             self.stream(step)?.context
         } else {
@@ -125,8 +129,8 @@ impl State {
             true => (self.queue(step)?, self.work_on(step)?),
             false => Default::default(),
         };
-        let cost = cost(bytes);
-        require(cost <= self.room(card, behind))?;
+        let (cost, is_default) = (cost(bytes), source == Source::DefaultPool && !is_of_graph);
+        require(cost <= self.room(card, is_default.then_some(behind)))?;
         if is_of_graph {
             self.cards[card].graph_bytes += cost;
             self.capture_allocation(slot, cost)?;
@@ -155,7 +159,11 @@ impl State {
         require(
             self.machine.libraries_allocate && matches!(source, Source::Async | Source::Plain),
         )?;
-        let blocks = self.blocks.values().chain(&self.cards[card].freed);
+        let freed = self.cards[card].freed.iter();
+        let blocks = self
+            .blocks
+            .values()
+            .chain(freed.filter(|block| self.is_held(block.uses)));
         let hidden = blocks.filter(|block| block.card == card && !block.allocator.is_program());
         require(hidden.map(|block| block.cost).sum::<u64>() + cost(bytes) <= LIBRARY_BYTES)
     }
@@ -171,7 +179,7 @@ impl State {
         require(self.may_call_unsafely(step))?;
         self.touch(step, &[slot])?;
         let uses = self.work_on(step)?;
-        if self.is_held(uses) && !block.is_of_graph {
+        if !block.is_of_graph {
             self.cards[block.card].freed.push(Block { uses, ..block });
         }
         self.end_block(slot)
@@ -255,6 +263,9 @@ impl State {
         let card = card_of(self.stream(step)?.context);
         let sides = [self.blocks.get(&to)?, self.blocks.get(&from)?];
         require(sides.iter().any(|side| side.card == card))?;
+        // Without peer access, tallow has to see a copy between cards to make it work.
+        let is_open = self.machine.quirk != Some(Quirk::NoPeerAccess);
+        require(step.caller.is_program() || is_open || sides[0].card == sides[1].card)?;
         require(
             sides
                 .iter()
@@ -283,11 +294,13 @@ impl State {
             Source::Plain | Source::Pages | Source::Array
         ))?;
         self.check_source(step, card, 0, source)?;
-        require(self.holds.is_empty() && self.room_in(step.context) > POOL_STEP)
+        require(self.holds.is_empty() && self.room(card, None) > POOL_STEP)
     }
 
     pub(super) fn burst(&self, step: &Step, bytes: u64) -> Option<()> {
         require(step.caller.is_program() && self.capture.is_none())?;
+        // What it left in a pool of the driver's would depend on how the threads overlapped.
+        require(!self.cards[card_of(step.context)].uses_own_pool)?;
         require(THREADS as u64 * cost(bytes) <= self.room_in(step.context))
     }
 }

@@ -117,6 +117,11 @@ impl State {
             }
             Record(event) => self.record(step, event)?,
             RecordByLaunch(event) => {
+                // A module's first launch takes memory.
+                let machine = self.machine;
+                require(
+                    step.caller.is_program() || machine.libraries_allocate || !machine.charges,
+                )?;
                 self.record(step, event)?;
                 self.queue(step)?;
             }
@@ -167,7 +172,7 @@ impl State {
 
             CreateContext => {
                 require(step.caller.is_program() && self.capture.is_none())?;
-                require(self.machine.context_bytes() <= self.room(0, Work::default()))?;
+                require(self.machine.context_bytes() <= self.room(0, None))?;
                 let before = self.contexts.insert(EXTRA_CONTEXT, Context::default());
                 require(before.is_none())?;
             }
