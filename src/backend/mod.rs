@@ -45,8 +45,9 @@ pub(crate) trait Backend: Send + Sync {
     /// Readies the calling thread for the calls of [`Memory`], until the result is dropped.
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>>;
 
-    /// Has the device's other allocators give back what they hold idle.
-    fn empty_other_caches(&self) -> Outcome {
+    /// Has the device's other allocators give back what they hold idle. Returns the bytes that
+    /// they keep, because the frees are still queued.
+    fn empty_other_caches(&self) -> Outcome<u64> {
         Err(Status::NOT_SUPPORTED)
     }
 }

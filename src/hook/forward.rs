@@ -125,7 +125,7 @@ pub(super) unsafe fn allocate_on(
     }
     let attempt = || {
         // SAFETY: the call writes the address.
-        let outcome = unsafe { allocate_counted(card, address, bytes, &call) };
+        let outcome = unsafe { allocate_counted(card, address, bytes, stream.is_some(), &call) };
         Some(outcome).filter(|&outcome| outcome != Err(Status::OUT_OF_MEMORY))
     };
     let outcome = card.with_relief(card.default_pool(), bytes, attempt);
@@ -141,6 +141,7 @@ unsafe fn allocate_counted(
     card: &'static Card,
     address: *mut u64,
     bytes: u64,
+    is_pooled: bool,
     call: impl Fn() -> Outcome,
 ) -> Outcome {
     if !card.admit_outside(bytes) {
@@ -148,9 +149,12 @@ unsafe fn allocate_counted(
     }
 
     // The bytes just admitted count as taken, so only the card's side of the question is asked.
+    // A pool of the driver's may have a part of them idle.
     let could_fit = || {
-        card.memory_info()
-            .is_ok_and(|info| bytes <= info.free + info.cached.current)
+        is_pooled
+            || card
+                .memory_info()
+                .is_ok_and(|info| bytes <= info.free + info.cached.current)
     };
     let mut outcome = call();
     for patience in Patience::BEFORE_FAILING {

@@ -90,7 +90,12 @@ impl Card {
                 break;
             }
             // Without tallow, what is idle in the driver's pool would have served the request.
-            let _ = self.backend.empty_other_caches();
+            let kept = self.backend.empty_other_caches().unwrap_or(0);
+            let fits_with_those = request.size() <= kept + self.available_to(&lane.pool);
+            if kept > 0 && fits_with_those && lane.pool.limit() == u64::MAX {
+                // Only the driver's pool can order a stream behind its own queued frees.
+                return Err(Failure::Unserved(Status::OUT_OF_MEMORY));
+            }
             if !self.could_ever_fit(&lane.pool, request.size()) {
                 break;
             }

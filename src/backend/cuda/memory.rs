@@ -150,10 +150,14 @@ impl Backend for CudaBackend {
         Ok(Box::new(self.bind()?))
     }
 
-    fn empty_other_caches(&self) -> Outcome {
+    fn empty_other_caches(&self) -> Outcome<u64> {
         let _bound = self.bind()?;
+        let pool = self.driver.default_pool(self.device)?;
         // SAFETY: the pool is the driver's, and keeps what is in use.
-        unsafe { (self.driver).cuMemPoolTrimTo(self.driver.default_pool(self.device)?, 0) }
+        unsafe { self.driver.cuMemPoolTrimTo(pool, 0) }?;
+        let bytes = |attribute| self.driver.pool_bytes(pool, attribute);
+        let used = bytes(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+        Ok(bytes(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?.saturating_sub(used))
     }
 }
 
