@@ -12,7 +12,8 @@ const RELEASE_THRESHOLD: u32 = 4;
 
 #[test]
 fn every_way_to_take_memory_gets_the_idle_pages() {
-    let ways: [fn(&Cuda) -> Result<(), Code>; 6] = [
+    type Way = fn(&Cuda) -> Result<(), Code>;
+    let ways: [Way; 6] = [
         |cuda| cuda.alloc(512 * MIB).map(drop),
         |cuda| cuda.create(512 * MIB, 0).map(drop),
         |cuda| cuda.alloc_pitched(MIB, 512).map(drop),
