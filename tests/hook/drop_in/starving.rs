@@ -172,3 +172,16 @@ fn a_step_shows_in_the_free_memory_wherever_the_driver_shows_it() {
         });
     }
 }
+
+#[test]
+fn queued_frees_in_the_drivers_pool_serve_a_stream_of_tallows() {
+    // The second request also needs the pages that tallow keeps idle.
+    for bytes in [600 * MIB, 900 * MIB] {
+        run(card(GIB).work(Work::UntilWaited).contents(false), |rig| {
+            rig.step(OWN, 300 * MIB);
+            let theirs = rig.sim.cuda().create_stream().unwrap();
+            rig.use_and_free(theirs, 600 * MIB);
+            rig.step(OWN, bytes);
+        });
+    }
+}
