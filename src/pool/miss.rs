@@ -92,7 +92,9 @@ impl Card {
             // Without tallow, what is idle in the driver's pool would have served the request.
             let kept = self.backend.empty_other_caches().unwrap_or(0);
             let fits_with_those = request.size() <= kept + self.available_to(&lane.pool);
-            if kept > 0 && fits_with_those && lane.pool.limit() == u64::MAX {
+            // Pages that cannot be mapped come from that pool, so its bytes count as available.
+            let is_apart = self.abilities().addresses.is_some();
+            if is_apart && kept > 0 && fits_with_those && lane.pool.limit() == u64::MAX {
                 // Only the driver's pool can order a stream behind its own queued frees.
                 return Err(Failure::Unserved(Status::OUT_OF_MEMORY));
             }

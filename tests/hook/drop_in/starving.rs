@@ -185,3 +185,13 @@ fn queued_frees_in_the_drivers_pool_serve_a_stream_of_tallows() {
         });
     }
 }
+
+#[test]
+fn without_virtual_memory_the_rest_of_the_drivers_pool_is_no_reason_to_leave_it_a_request() {
+    let board = card(GIB).quirk(Quirk::NoVirtualMemory);
+    run(board.contents(false), |rig| {
+        rig.step(OWN, 600 * MIB);
+        rig.allocate(700 * MIB);
+        assert_eq!(rig.device.stats().allocated.current, 700 * MIB);
+    });
+}
