@@ -138,13 +138,12 @@ impl Lane {
     /// Has the blocks that wait for this `work` of the lane's own stream, which is stuck, wait only
     /// for the streams that freed them, as the driver's would.
     pub(super) fn stop_waiting_for(&self, work: &Ticket) {
-        let fenced = work.timeline.fenced().min(work.epoch);
         let cache = &mut *self.lock();
         if Arc::ptr_eq(&cache.timeline, &work.timeline) {
             let stuck = cache
                 .waiting
                 .iter_mut()
-                .filter(|waiting| waiting.epoch <= fenced);
+                .filter(|waiting| waiting.epoch <= work.epoch);
             stuck.for_each(|waiting| waiting.epoch = 0);
         }
     }

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use tallow::Config;
-use tallow_sim::cuda::{CaptureMode, Cuda, Location};
+use tallow_sim::cuda::{CaptureMode, Cuda, Location, Stream};
 use tallow_sim::{Quirk, Work};
 
 use crate::support::*;
@@ -193,5 +193,18 @@ fn without_virtual_memory_the_rest_of_the_drivers_pool_is_no_reason_to_leave_it_
         rig.step(OWN, 600 * MIB);
         rig.allocate(700 * MIB);
         assert_eq!(rig.device.stats().allocated.current, 700 * MIB);
+    });
+}
+
+#[test]
+fn a_capture_does_not_keep_what_another_stream_has_freed_of_the_legacy_streams() {
+    run(card(GIB).contents(false), |rig| {
+        let (user, taker) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(Stream::LEGACY, 600 * MIB);
+        let event = rig.cuda.create_event().unwrap();
+        rig.cuda.record(event, Stream::LEGACY).unwrap();
+        rig.cuda.wait_event(user, event).unwrap();
+        rig.cuda.free_async(block, user).unwrap();
+        rig.capture(OWN, CaptureMode::Relaxed, || rig.step(taker, 600 * MIB));
     });
 }
