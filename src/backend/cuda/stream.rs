@@ -77,7 +77,7 @@ impl CudaStream {
                 self.record_on_context().or_else(|_| on_legacy())
             }
             (Capturing::No, _) => self.record_on_context(),
-            (Capturing::Perhaps, Urgency::Pressing) if is_blocking => on_legacy(),
+            (_, Urgency::Pressing) if is_blocking => on_legacy(),
             // Its last fence has failed, so nothing else would ever free its memory.
             (Capturing::Perhaps, Urgency::Pressing) if !capture::is_any_graph_known() => {
                 self.record_on_context()

@@ -208,3 +208,13 @@ fn a_capture_does_not_keep_what_another_stream_has_freed_of_the_legacy_streams()
         rig.capture(OWN, CaptureMode::Relaxed, || rig.step(taker, 600 * MIB));
     });
 }
+
+#[test]
+fn a_capture_on_a_non_blocking_stream_does_not_keep_the_legacy_streams_small_frees() {
+    run(card(GIB).contents(false), |rig| {
+        let (captured, taker) = (rig.stream(), rig.stream());
+        rig.use_and_free(Stream::LEGACY, 512);
+        rig.use_and_free(Stream::LEGACY, 512);
+        rig.capture(captured, CaptureMode::Relaxed, || rig.step(taker, GIB));
+    });
+}
