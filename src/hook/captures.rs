@@ -69,6 +69,7 @@ pub(super) unsafe fn begin(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let driver = runtime::driver()?;
+    forget_unseen_ends(driver);
     let origin = streams::find(driver, stream).ok().flatten();
     if let (Some(origin), Some(_)) = (&origin, runtime::active()) {
         // Its free blocks could not be fenced again until the capture has ended.
@@ -157,6 +158,32 @@ pub(super) fn forget_ended(destroyed: Option<usize>) {
     }
 }
 
+/// Forgets the captures that the runtime or a library has ended out of sight.
+pub(super) fn forget_unseen_ends(driver: &Driver) {
+    if capture::state() != capture::Capturing::Yes {
+        return;
+    }
+    let has_ended = |entry: &mut Entry| {
+        let Some(origin) = (entry.origin.as_ref()).filter(|origin| !origin.timeline.is_closed())
+        else {
+            return false;
+        };
+        // The legacy stream answers for each thread's own, which no other thread can name.
+        let stream = match entry.handle {
+            PER_THREAD_STREAM => LEGACY_STREAM,
+            handle => handle,
+        };
+        // SAFETY: a stream is closed before it is destroyed, and its entry goes in between.
+        let ask = || Ok(unsafe { capture::is_capturing(driver, stream) });
+        origin.context.run(ask) == Ok(false)
+    };
+    let ended = UNDER_WAY.lock().extract_if(.., has_ended).count();
+    if ended > 0 {
+        capture::change(|count| *count -= ended);
+        route::invalidate();
+    }
+}
+
 /// The graphs being captured on `stream`, or on the stream that allocated the block at `address`.
 ///
 /// # Safety
@@ -171,6 +198,7 @@ pub(super) unsafe fn graphs_using(
     if !capture::may_be_under_way() || !Safeguard::GraphLifetime.is_on() {
         return Ok(Vec::new());
     }
+    forget_unseen_ends(driver);
     let owner = card.stream_of(address);
     let mut under_way = UNDER_WAY.lock();
     let own = match stream {

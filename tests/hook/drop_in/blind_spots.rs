@@ -195,3 +195,19 @@ fn a_graph_shares_nothing_with_a_destroyed_one_that_still_runs() {
         rig.assert_nothing_is_left();
     });
 }
+
+#[test]
+fn a_capture_that_ends_out_of_sight_keeps_no_later_free() {
+    run(card(GIB).contents(false), |rig| {
+        for stream in [rig.stream(), OWN] {
+            let block = rig.allocate_on(stream, 600 * MIB);
+            rig.cuda.begin_capture(stream, CaptureMode::Global).unwrap();
+            let _graph = rig.sim.cuda().end_capture(stream).unwrap();
+            rig.cuda.synchronize(stream).unwrap();
+            rig.on_new_thread(move |rig| {
+                rig.free(block);
+                rig.step(OWN, 600 * MIB);
+            });
+        }
+    });
+}
