@@ -155,7 +155,12 @@ impl Card {
             };
             if let Some(address) = found.or_else(|| self.borrow(lane, request, false)) {
                 return Ok(Some(address));
-            } else if !lane.settle_on_device(request.size()) {
+            }
+            // The lane's waiting blocks are worth a wait if they may suffice, or nothing else can.
+            let cached = lane.lock().levels().cached;
+            let may_suffice = request.size() <= cached.saturating_add(self.free_bytes(memory)?);
+            let is_worth_it = may_suffice || request.size() > self.available_to(&lane.pool);
+            if !(is_worth_it && lane.settle_on_device(request.size())) {
                 break;
             }
         }

@@ -1,8 +1,8 @@
 //! On a crowded card, nothing waits for work that the driver would not wait for. The held kernels
 //! stand for collectives: each ends only after the rest of its program.
 
-use tallow_sim::Quirk;
 use tallow_sim::cuda::Stream;
+use tallow_sim::{Quirk, Work};
 
 use crate::support::*;
 
@@ -181,5 +181,24 @@ fn a_thread_that_waits_for_the_device_holds_up_no_other() {
         rig.cuda.release_primary(0).unwrap();
         kernel.release();
         trimmed.recv().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_stream_does_not_wait_for_a_free_that_is_too_small_to_serve_it() {
+    run(card(GIB).work(Work::UntilWaited).contents(false), |rig| {
+        let (giver, user, taker) = (rig.stream(), rig.stream(), rig.stream());
+        let small = rig.allocate_on(taker, 4096);
+        rig.cuda.synchronize(taker).unwrap();
+        let _long = rig.sim.hold(user, &[small]).unwrap();
+        rig.cuda.free_async(small, user).unwrap();
+        let large = rig.allocate_on(giver, MOST);
+        let short = rig.sim.hold(giver, &[large]).unwrap();
+        rig.cuda.free_async(large, giver).unwrap();
+
+        rig.allocate_on(taker, MOST);
+        short.release();
+        rig.sim.finish();
+        assert_eq!(rig.cuda.query_stream(taker), Ok(()));
     });
 }
