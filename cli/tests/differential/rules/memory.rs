@@ -67,15 +67,19 @@ impl State {
     ///
     /// The simulated pool hands out memory whose free is still queued, where a real one would wait
     /// for the free. So memory that is behind a hold counts as taken, except for a stream that is
-    /// behind that hold already. And where two pools stand in for one, either may keep from others
-    /// what the host has not seen freed.
+    /// behind that hold already. And where there are two pools, or two stand in for one, either may
+    /// keep from others what the host has not seen freed.
     pub(super) fn room(&self, card: usize, work: Option<Work>) -> u64 {
         let (machine, own) = (self.machine, &self.cards[card]);
         let is_out_of_reach = |block: &&Block| {
             let mut holds = self.holds.values();
             let is_behind = |hold| work.is_some_and(|work| work.covers(hold));
+            let is_of_another_pool = match work {
+                Some(_) => block.source == Source::OwnPool,
+                None => own.has_second_pool,
+            };
             holds.any(|&hold| block.uses.covers(hold) && !is_behind(hold))
-                || (work.is_none() && own.has_second_pool && !self.finished.covers(block.uses))
+                || (is_of_another_pool && !self.finished.covers(block.uses))
         };
         let live = self
             .blocks
