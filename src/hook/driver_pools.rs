@@ -24,6 +24,8 @@ const RESERVED: u32 = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT as u32;
 const RESERVED_PEAK: u32 = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH as u32;
 const USED: u32 = Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT as u32;
 const USED_PEAK: u32 = Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH as u32;
+/// The driver's pool takes memory, and gives it back, in steps of this size.
+const POOL_STEP: u64 = 32 << 20;
 
 /// For each device, the pool of its own that the program has made current, or 0.
 static OWN_POOLS: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
@@ -137,7 +139,12 @@ pub(super) unsafe fn memory_info(free: *mut usize, total: *mut usize) -> Outcome
     if let Some(free) = free {
         let held = card.recent_peak().max(KEPT[card.ordinal()].load(Relaxed));
         let released = card.stats(None).reserved.current.saturating_sub(held);
-        *free = card.available_with(*free as u64, released.min(card.finished_bytes())) as usize;
+        let mut idle = released.min(card.finished_bytes());
+        if card.abilities().addresses.is_none() {
+            // Such pages go back to the driver's pool first.
+            idle -= idle % POOL_STEP;
+        }
+        *free = card.available_with(*free as u64, idle) as usize;
     }
     if let Some(total) = total {
         *total = card.limit().min(*total as u64) as usize;

@@ -24,7 +24,6 @@ use ways::Way;
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 
 #[test]
-#[ignore = "tallow does not pass it yet"]
 fn what_is_right_on_the_driver_is_right_on_tallow() {
     if env::var_os(child::VARIABLE).is_some() {
         child::main();

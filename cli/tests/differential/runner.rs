@@ -15,7 +15,7 @@ use crate::ways::Way;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A program that hangs is shrunk with less patience, and the result is checked with all of it.
 const HASTE: Duration = Duration::from_millis(500);
-const SHRINKING_TIME: Duration = Duration::from_secs(120);
+const SHRINKING_TIME: Duration = Duration::from_secs(45);
 
 /// Starts this test again, as a child that runs one program.
 pub struct Runner {
@@ -95,7 +95,7 @@ impl Runner {
             .unwrap();
         input.rewind().unwrap();
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([&self.test, "--exact", "--include-ignored", "--nocapture"]);
+        command.args([&self.test, "--exact", "--nocapture"]);
         command.env(child::VARIABLE, "1").stdin(input);
         if way == Way::Preload {
             command.env("LD_PRELOAD", &self.preload);

@@ -218,3 +218,13 @@ fn a_capture_on_a_non_blocking_stream_does_not_keep_the_legacy_streams_small_fre
         rig.capture(captured, CaptureMode::Relaxed, || rig.step(taker, GIB));
     });
 }
+
+#[test]
+fn without_virtual_memory_what_is_called_free_can_be_had() {
+    let board = card(GIB).quirk(Quirk::NoVirtualMemory);
+    run(board.contents(false), |rig| {
+        rig.allocate(40 * MIB);
+        rig.step(OWN, 10 * MIB);
+        rig.cuda.alloc(rig.reported_free()).unwrap();
+    });
+}

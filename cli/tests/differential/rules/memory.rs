@@ -26,6 +26,8 @@ pub struct Card {
     pub graph_bytes: u64,
     /// Whether a pool of the driver's may serve the program beside tallow.
     pub has_second_pool: bool,
+    /// The cost of the largest block that the default pool has had.
+    largest: u64,
     /// Blocks that were freed on a stream.
     freed: Vec<Block>,
 }
@@ -67,13 +69,13 @@ impl State {
     ///
     /// The simulated pool hands out memory whose free is still queued, where a real one would wait
     /// for the free. So memory that is behind a hold counts as taken, except for a stream that is
-    /// behind that hold already. And where there are two pools, or two stand in for one, either may
-    /// keep from others what the host has not seen freed.
+    /// behind that hold already. Where there are two pools, or two stand in for one, that exception
+    /// ends, and either may keep from others what the host has not seen freed.
     pub(super) fn room(&self, card: usize, work: Option<Work>) -> u64 {
         let (machine, own) = (self.machine, &self.cards[card]);
         let is_out_of_reach = |block: &&Block| {
             let mut holds = self.holds.values();
-            let is_behind = |hold| work.is_some_and(|work| work.covers(hold));
+            let is_behind = |hold| !own.has_second_pool && work.is_some_and(|w| w.covers(hold));
             let is_of_another_pool = match work {
                 Some(_) => block.source == Source::OwnPool,
                 None => own.has_second_pool,
@@ -139,6 +141,10 @@ impl State {
             self.cards[card].graph_bytes += cost;
             self.capture_allocation(slot, cost)?;
         }
+        let cost = match is_default {
+            true => self.pinned_by(card, cost),
+            false => cost,
+        };
         let block = Block {
             card,
             context,
@@ -151,6 +157,16 @@ impl State {
             is_live: !is_of_graph,
         };
         require(self.blocks.insert(slot, block).is_none())
+    }
+
+    /// Without virtual memory, a pool's block may lie where a larger one was, and pin all of that.
+    fn pinned_by(&mut self, card: usize, cost: u64) -> u64 {
+        let largest = &mut self.cards[card].largest;
+        *largest = cost.max(*largest);
+        match self.machine.quirk {
+            Some(Quirk::NoVirtualMemory) => *largest,
+            _ => cost,
+        }
     }
 
     fn check_source(&self, step: &Step, card: usize, bytes: u64, source: Source) -> Option<()> {
@@ -301,10 +317,11 @@ impl State {
         require(self.holds.is_empty() && self.room(card, None) > POOL_STEP)
     }
 
-    pub(super) fn burst(&self, step: &Step, bytes: u64) -> Option<()> {
+    pub(super) fn burst(&mut self, step: &Step, bytes: u64) -> Option<()> {
         require(step.caller.is_program() && self.capture.is_none())?;
         // What it left in a pool of the driver's would depend on how the threads overlapped.
         require(!self.cards[card_of(step.context)].uses_own_pool)?;
-        require(THREADS as u64 * cost(bytes) <= self.room_in(step.context))
+        let each = self.pinned_by(card_of(step.context), cost(bytes));
+        require(THREADS as u64 * each <= self.room_in(step.context))
     }
 }
