@@ -93,10 +93,18 @@ pub(crate) trait Memory {
 pub(crate) enum Urgency {
     /// It is made in a call of the program's that names the stream, and may do what that does.
     Prompt,
+    /// Like `Prompt`, for a stream that is ending, perhaps together with its context.
+    Last,
     /// It must not order any of the program's work behind any other.
     Routine,
     /// It may stall other streams.
     Pressing,
+}
+
+impl Urgency {
+    pub(crate) fn is_prompt(self) -> bool {
+        matches!(self, Self::Prompt | Self::Last)
+    }
 }
 
 /// A queue of work. Any thread may call these.

@@ -9,7 +9,7 @@ use super::runtime::Runtime;
 use super::{
     captures, debug, driver_pools, forward, guests, observe, room, route, runtime, streams,
 };
-use crate::backend::cuda::capture;
+use crate::backend::cuda::{capture, pools};
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::pool::{Card, Failure, Timeline};
@@ -109,7 +109,7 @@ pub(super) unsafe fn allocate_from(
             Ok(device) if driver_pools::is_stood_in_for(driver, pool, device) => {
                 allocate(address, bytes, stream)
             }
-            _ => match driver_pools::device_of(driver, pool) {
+            _ => match pools::device_of(driver, pool) {
                 Some(device) => forward::allocate_on(device, address, bytes, Some(stream), call),
                 None => room::with_room(call),
             },

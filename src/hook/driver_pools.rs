@@ -6,7 +6,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -16,9 +15,8 @@ use cudarc::driver::sys::{
 
 use super::{route, runtime};
 use crate::backend::Outcome;
-use crate::backend::cuda::{Driver, MAX_DEVICES};
+use crate::backend::cuda::{Driver, MAX_DEVICES, pools};
 use crate::pool::{Card, Patience};
-use crate::sync::Mutex;
 
 const RESERVED: u32 = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT as u32;
 const RESERVED_PEAK: u32 = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH as u32;
@@ -32,8 +30,6 @@ static OWN_POOLS: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; M
 
 /// For each device, the bytes that the driver's default pool would have kept at the last wait.
 static KEPT: [AtomicU64; MAX_DEVICES] = [const { AtomicU64::new(0) }; MAX_DEVICES];
-/// The device of each pool that the program has created.
-static CREATED: Mutex<BTreeMap<usize, i32>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn has_own_pool(device: i32) -> bool {
     OWN_POOLS
@@ -44,13 +40,6 @@ pub(super) fn has_own_pool(device: i32) -> bool {
 /// Whether `pool` is where tallow stands when it serves `device`.
 pub(super) fn is_stood_in_for(driver: &Driver, pool: usize, device: i32) -> bool {
     !has_own_pool(device) && driver.default_pool(device) == Ok(pool)
-}
-
-/// The device whose memory `pool` has, if that is known.
-pub(super) fn device_of(driver: &Driver, pool: usize) -> Option<i32> {
-    let created = CREATED.lock().get(&pool).copied();
-    let is_its_default = |&device: &i32| driver.default_pool(device) == Ok(pool);
-    created.or_else(|| (0..driver.device_count().ok()? as i32).find(is_its_default))
 }
 
 /// The device that `location` names, if memory of this `kind` there is ordinary device memory.
@@ -72,7 +61,9 @@ pub(super) unsafe fn device_at(location: *const c_void, kind: u32) -> Option<i32
 pub(super) unsafe fn note_created(pool: usize, properties: *const c_void) {
     // SAFETY: they begin with the kind of memory, the kinds of handles, and the location.
     let device = unsafe { device_at(properties.byte_add(8), *properties.cast()) };
-    CREATED.lock().extend(device.map(|device| (pool, device)));
+    if let Some(device) = device {
+        pools::note_created(pool, device);
+    }
 }
 
 /// Makes `call`, which makes `pool` the current one, of `device` if it is a device's.
@@ -96,7 +87,7 @@ pub(super) fn set_current(
 /// Makes `call`, which destroys `pool`.
 pub(super) fn destroy(pool: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     runtime::driver()?;
-    CREATED.lock().remove(&pool);
+    pools::forget(pool);
     call()?;
     // Its device goes back to the default pool.
     for own in &OWN_POOLS {

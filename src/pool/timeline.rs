@@ -138,7 +138,7 @@ impl Timeline {
     pub(crate) fn close(&self) {
         let mut marks = self.marks.lock();
         if !self.closed.swap(true, SeqCst) {
-            self.record(&mut marks, Urgency::Prompt);
+            self.record(&mut marks, Urgency::Last);
             self.stream.iter().for_each(|stream| stream.close());
         }
     }
@@ -212,7 +212,7 @@ impl Timeline {
         let mark = Mark {
             epoch: self.next_epoch(),
             fence: self.stream.as_ref()?.fence(urgency)?,
-            is_prompt: urgency == Urgency::Prompt,
+            is_prompt: urgency.is_prompt(),
         };
         if marks.len() == MAX_FENCES {
             // The old ones stay: they are the ones from before whatever the stream is stuck on.

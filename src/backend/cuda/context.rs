@@ -70,6 +70,10 @@ impl Context {
         self.is_primary
     }
 
+    pub(super) fn is_current(&self) -> bool {
+        self.driver.current_context_id() == Ok(self.id)
+    }
+
     /// Goes by what is known, without asking the driver.
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Acquire)
@@ -148,7 +152,7 @@ impl Context {
         })
     }
 
-    /// A fence made by `record`, which is given an event. Only for use inside [`Self::run`].
+    /// A fence made by `record`, which is given an event. The context must be current.
     pub(super) fn fence(
         self: &Arc<Self>,
         record: impl FnOnce(usize) -> Outcome,

@@ -4,15 +4,13 @@
 
 use std::ops::Range;
 
-use cudarc::driver::sys::{
-    CUdevice_attribute as Attribute, CUmemPool_attribute as PoolAttribute, CUstream_flags,
-};
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstream_flags};
 
 use super::capture::Relaxed;
 use super::context::{Current, undo};
 use super::gate::{Pass, Purpose};
 use super::page_kind::PageKind;
-use super::{Access, Driver, output, peers};
+use super::{Access, Driver, output, peers, pools};
 use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
 use crate::heap::MAX_BYTES;
 use crate::machine::{self, Machine, ThisMachine};
@@ -152,12 +150,8 @@ impl Backend for CudaBackend {
 
     fn empty_other_caches(&self) -> Outcome<u64> {
         let _bound = self.bind()?;
-        let pool = self.driver.default_pool(self.device)?;
-        // SAFETY: the pool is the driver's, and keeps what is in use.
-        unsafe { self.driver.cuMemPoolTrimTo(pool, 0) }?;
-        let bytes = |attribute| self.driver.pool_bytes(pool, attribute);
-        let used = bytes(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
-        Ok(bytes(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?.saturating_sub(used))
+        pools::trim_all(self.driver, self.device)?;
+        pools::spare_bytes(self.driver, self.device)
     }
 }
 
@@ -237,18 +231,6 @@ impl Bound<'_> {
         }
     }
 
-    /// What the driver's pool has taken and not handed out.
-    fn spare_in_drivers_pool(&self) -> Outcome<u64> {
-        let (driver, pool) = (
-            self.driver(),
-            self.driver().default_pool(self.backend.device)?,
-        );
-        let reserved =
-            driver.pool_bytes(pool, PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-        let used = driver.pool_bytes(pool, PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
-        Ok(reserved.saturating_sub(used))
-    }
-
     /// Takes one page through its whole life, since under WSL2 only the last step fails.
     fn try_a_page(&self, address: u64) -> Outcome {
         let size = self.backend.abilities.granule;
@@ -323,7 +305,8 @@ impl Memory for Bound<'_> {
         let free = output(|out| unsafe { self.driver().cuMemGetInfo_v2(out, &raw mut total) })?;
         // There the driver counts the host's file cache as taken, although it would yield.
         let by_host = (self.backend.has_whole_host).then(|| ThisMachine.host_available().ok());
-        let in_pool = (!self.can_map()).then(|| self.spare_in_drivers_pool().ok());
+        let in_pool =
+            (!self.can_map()).then(|| pools::spare_bytes(self.driver(), self.backend.device).ok());
         Ok(Some(
             by_host.flatten().unwrap_or(0).max(free as u64) + in_pool.flatten().unwrap_or(0),
         ))

@@ -9,6 +9,7 @@ mod memory;
 mod page_kind;
 pub(crate) mod peers;
 mod pinned;
+pub(crate) mod pools;
 mod stream;
 mod transfer;
 

@@ -66,7 +66,7 @@ impl CudaStream {
 
     fn record(&self, urgency: Urgency, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
         let is_legacy = self.handle == LEGACY_STREAM;
-        if self.can_be_named() && (!is_legacy || urgency == Urgency::Prompt) {
+        if self.can_be_named() && (!is_legacy || urgency.is_prompt()) {
             return self.record_on(self.handle, capturing);
         }
         let is_blocking = is_legacy || self.thread.is_some();
@@ -90,6 +90,10 @@ impl CudaStream {
 impl Stream for CudaStream {
     fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>> {
         let fence = capture::while_none_begins_or_ends(|capturing| {
+            // The program's own call keeps the context alive, and no capture forbids a record.
+            if urgency == Urgency::Prompt && self.can_be_named() && self.context.is_current() {
+                return self.record_on(self.handle, capturing);
+            }
             self.context.run(|| self.record(urgency, capturing))
         });
         if self.context.has_ended() {

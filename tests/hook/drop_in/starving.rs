@@ -228,3 +228,15 @@ fn without_virtual_memory_what_is_called_free_can_be_had() {
         rig.cuda.alloc(rig.reported_free()).unwrap();
     });
 }
+
+#[test]
+fn what_is_idle_in_a_pool_of_the_programs_serves_tallow() {
+    run(card(GIB).contents(false), |rig| {
+        let (cuda, pool) = (&rig.cuda, rig.cuda.create_pool(0).unwrap());
+        cuda.set_pool_attribute(pool, RELEASE_THRESHOLD, u64::MAX)
+            .unwrap();
+        rig.free(cuda.alloc_from_pool(768 * MIB, pool, OWN).unwrap());
+        cuda.synchronize(OWN).unwrap();
+        rig.allocate(768 * MIB);
+    });
+}
