@@ -10,7 +10,7 @@ use std::error::Error;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use tallow::entries::{cuMemAllocAsync, cuMemFreeAsync};
+use tallow::__private::entries::{cuMemAllocAsync, cuMemFreeAsync};
 use tallow_sim::cuda::Stream;
 use tallow_sim::{Settings, Sim};
 

@@ -1,7 +1,17 @@
 //! Switching tallow on, and proving that it is in the path.
 
-use crate::hook::runtime::{self, Reach, Runtime};
-use crate::{Config, Error, report};
+use crate::hook::entries::entry_points;
+use crate::runtime::{self, Gpus, Runtime};
+use crate::{Config, Error, report, shim};
+
+/// Which calls an installation reaches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    /// Those that already come to the entry points.
+    AsItIs,
+    /// Also those through a driver that is opened later, at run time.
+    WithShim,
+}
 
 /// Makes tallow serve the program's GPU allocations from now on, with the settings of
 /// `TALLOW_CONF`. Call it before any use of CUDA. Calling it again does nothing.
@@ -17,19 +27,35 @@ pub fn install() -> Result<(), Error> {
 }
 
 /// [`install`] for the preload library, which is in front of the driver already.
-#[doc(hidden)]
 pub fn install_preloaded() -> Result<(), Error> {
-    runtime::install(from_environment, report::start, Reach::AsItIs).map(drop)
+    install_with(from_environment, Reach::AsItIs).map(drop)
 }
 
 /// Finds out whether the settings of `TALLOW_CONF` could be kept, without the driver.
-#[doc(hidden)]
 pub fn check_settings() -> Result<(), Error> {
     from_environment().map(drop)
 }
 
-pub(crate) fn installed() -> Result<&'static Runtime, Error> {
-    runtime::install(from_environment, report::start, Reach::WithShim)
+pub(crate) fn installed() -> Result<&'static Gpus, Error> {
+    install_with(from_environment, Reach::WithShim)
+}
+
+/// Only the first success does anything.
+fn install_with(
+    config: impl FnOnce() -> Result<Config, Error>,
+    reach: Reach,
+) -> Result<&'static Gpus, Error> {
+    if let Some(gpus) = runtime::installed() {
+        return Ok(gpus);
+    }
+    let (config, runtime) = (config()?, Runtime::open()?);
+    if !config.enabled {
+        log::info!("tallow is disabled: the driver allocates");
+    } else if reach == Reach::WithShim {
+        let outcome = shim::arm(entry_points())?;
+        log::info!("tallow is installed ({outcome:?})");
+    }
+    runtime.install(config, report::start)
 }
 
 fn from_environment() -> Result<Config, Error> {
@@ -52,8 +78,8 @@ impl Config {
     /// As for [`install`], and if tallow is installed already with other settings.
     pub fn install(self) -> Result<(), Error> {
         let config = self.with_environment()?;
-        let runtime = runtime::install(|| checked(config.clone()), report::start, Reach::WithShim)?;
-        (runtime.config == config)
+        let gpus = install_with(|| checked(config.clone()), Reach::WithShim)?;
+        (*gpus.config() == config)
             .then_some(())
             .ok_or(Error::AlreadyInstalled)
     }
@@ -77,12 +103,19 @@ pub fn check<T, E>(
     allocate_and_free: impl FnOnce() -> Result<T, E>,
 ) -> Result<Result<T, E>, Error> {
     installed()?;
-    let Some(runtime) = runtime::watching() else {
+    let (Some(gpus), Ok(runtime)) = (runtime::watching(), Runtime::get()) else {
         return Ok(allocate_and_free());
     };
-    let before = runtime.calls_seen();
+    let calls_seen = || {
+        let stats = gpus.cards().map(|card| card.stats(None));
+        stats.fold(
+            runtime.driver_blocks().counts(),
+            |(allocations, frees), stats| (allocations + stats.allocations, frees + stats.frees),
+        )
+    };
+    let before = calls_seen();
     let result = allocate_and_free();
-    let after = runtime.calls_seen();
+    let after = calls_seen();
     let missed = match (after.0 > before.0, after.1 > before.1) {
         _ if result.is_err() => return Ok(result),
         (true, true) => return Ok(result),

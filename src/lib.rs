@@ -6,7 +6,9 @@
 mod adapter;
 mod arena;
 mod backend;
+mod books;
 mod buffer;
+mod card;
 mod config;
 mod device;
 mod error;
@@ -14,21 +16,26 @@ mod heap;
 mod hook;
 mod host;
 mod install;
+mod lanes;
 mod location;
 mod machine;
+mod order;
+mod pages;
 pub mod plan;
-mod pool;
+mod policy;
 mod report;
+mod runtime;
 mod safeguard;
-#[doc(hidden)]
-pub mod shim;
+mod shim;
 mod size;
 mod sync;
 
 pub use adapter::{Adapter, ByOrdinal, StreamAdapter};
 pub use arena::{FixedArena, Region};
 pub use backend::Status;
+pub use books::{Breakdown, Gauge, MemoryInfo, Reuse, Shortage, Stats};
 pub use buffer::{Buffer, Element, PinnedBuffer};
+pub use card::SleepError;
 pub use config::{Captures, Config, ConfigError};
 /// The version of cudarc that buffers and arenas work with.
 pub use cudarc;
@@ -36,15 +43,29 @@ pub use device::{
     Device, Mode, Pool, Scope, ScopeReport, Scoped, ScopedGuard, Survivor, device, device_count,
 };
 pub use error::Error;
-#[doc(hidden)]
-pub use hook::{entries, entries::entry_points};
 pub use host::HostAllocator;
 pub use install::{check, install};
-#[doc(hidden)]
-pub use install::{check_settings, install_preloaded};
 pub use location::Location;
-pub use pool::{Gauge, MemoryInfo, Reuse, Shortage, SleepError, Stats};
-pub use report::{
-    Breakdown, Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace,
-};
+pub use report::{Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace};
 pub use size::{Bytes, Size, SizeError, parse_size};
+
+/// What tallow's macros, its other packages and its tests need. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::hook::entries::{self, entry_points};
+    pub use crate::install::{check_settings, install_preloaded};
+
+    /// Opens the driver, and stands in front of it.
+    pub mod shim {
+        pub use crate::shim::*;
+    }
+
+    /// Panics unless the tables of every card agree. No other thread may be using tallow.
+    #[cfg(feature = "test-switches")]
+    pub fn check_cards() {
+        let cards = crate::runtime::serving()
+            .into_iter()
+            .flat_map(|gpus| gpus.cards());
+        cards.for_each(|card| card.supply().mapper().check());
+    }
+}

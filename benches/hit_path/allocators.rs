@@ -66,7 +66,7 @@ pub struct Driver(Cuda, Stream);
 impl Driver {
     pub fn with_tallow(cuda: Cuda) -> Self {
         let find = |name: &_| {
-            let entry = tallow::entry_points()
+            let entry = tallow::__private::entry_points()
                 .iter()
                 .find(|(known, _)| *known == name);
             entry.map(|&(_, address)| address)

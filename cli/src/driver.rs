@@ -43,7 +43,7 @@ pub fn ignore_settings(keys: &[&str]) {
 /// Sends the calls that tallow takes over to tallow.
 pub fn hooked(cuda: Cuda) -> Cuda {
     let entry_point = |name: &CStr| {
-        let entry = tallow::entry_points()
+        let entry = tallow::__private::entry_points()
             .iter()
             .find(|(known, _)| *known == name);
         entry.map(|&(_, address)| address)

@@ -13,7 +13,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, ensure};
 use object::LittleEndian;
 use object::read::elf::ElfFile64;
-use tallow::shim;
+use tallow::__private::shim;
 
 use crate::files::install_file;
 

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, result};
 
-use crate::hook::{contexts, entries};
+use crate::hook::entries;
 use crate::install::installed;
+use crate::runtime::Runtime;
 use crate::{Error, Location, Status};
 
 /// What the driver promises of a plain allocation's address.
@@ -114,7 +115,9 @@ impl Drop for Memory {
             Source::Device { base, stream } => {
                 // SAFETY: it was allocated so, and every region kept it alive.
                 let free = || Status::check(unsafe { entries::cuMemFree_v2(*base) });
-                if let Err(status) = contexts::of(stream.context()).and_then(|own| own.run(free)) {
+                if let Err(status) =
+                    Runtime::context_of(stream.context()).and_then(|own| own.run(free))
+                {
                     log::debug!("could not free an arena: {status}");
                 }
             }

@@ -14,8 +14,8 @@ use memory::Memory;
 pub use region::Region;
 use rooms::Rooms;
 
-use crate::pool::Ticket;
-use crate::sync::Mutex;
+use crate::order::Work;
+use crate::sync::{Mutex, Rank};
 use crate::{Error, Location};
 
 /// A range of device or host memory that never moves, grows or shrinks, so that it can be
@@ -45,7 +45,7 @@ struct Shared {
 struct State {
     rooms: Rooms,
     /// Work that may still use rooms that were given back.
-    stragglers: Vec<(Range<usize>, Ticket)>,
+    pending: Vec<(Range<usize>, Work)>,
 }
 
 impl FixedArena {
@@ -90,10 +90,13 @@ impl FixedArena {
         Ok(Self(Arc::new(Shared {
             memory: allocate()?,
             capacity,
-            state: Mutex::new(State {
-                rooms: Rooms::new(capacity, alignment),
-                stragglers: Vec::new(),
-            }),
+            state: Mutex::new(
+                Rank::Arena,
+                State {
+                    rooms: Rooms::new(capacity, alignment),
+                    pending: Vec::new(),
+                },
+            ),
         })))
     }
 
@@ -140,12 +143,12 @@ impl FixedArena {
                 free: state.rooms.free(),
                 largest_free: state.rooms.largest(),
             })?;
-        state.stragglers.retain(|(_, work)| !work.poll());
+        state.pending.retain(|(_, work)| !work.poll());
         let is_in_the_way = |old: &Range<usize>| {
             (rooms.iter()).any(|room| room.start < old.end && old.start < room.end)
         };
-        let stragglers = state.stragglers.iter();
-        let awaited: Vec<_> = stragglers
+        let pending = state.pending.iter();
+        let awaited: Vec<_> = pending
             .filter(|(room, _)| is_in_the_way(room))
             .map(|(_, work)| work.clone())
             .collect();
@@ -154,7 +157,7 @@ impl FixedArena {
         let region = |(room, &len)| Region::new(self.clone(), room, len);
         let regions = rooms.into_iter().zip(sizes).map(region).collect();
         // On the host, since a network card heeds no stream.
-        awaited.iter().try_for_each(Ticket::wait_on_host)?;
+        awaited.iter().try_for_each(Work::wait_on_host)?;
         Ok(regions)
     }
 
@@ -172,17 +175,18 @@ impl FixedArena {
         Ok(regions)
     }
 
-    fn give_back(&self, room: Range<usize>, users: Vec<Ticket>) {
+    fn give_back(&self, room: Range<usize>, users: Vec<Work>) {
         let mut state = self.0.state.lock();
-        let stragglers = users.into_iter().map(|work| (room.clone(), work));
-        state.stragglers.extend(stragglers);
+        let pending = users.into_iter().map(|work| (room.clone(), work));
+        state.pending.extend(pending);
         state.rooms.give_back(room);
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        for (_, work) in std::mem::take(&mut self.state.lock().stragglers) {
+        let pending = std::mem::take(&mut self.state.lock().pending);
+        for (_, work) in pending {
             // The driver's free waits too, but promises only to do so mostly.
             let _ = work.wait_on_host();
         }

@@ -9,8 +9,9 @@ use cudarc::driver::{CudaSlice, DeviceRepr};
 
 use super::FixedArena;
 use crate::Error;
-use crate::hook::guests;
-use crate::pool::Ticket;
+use crate::backend::cuda::NamedStream;
+use crate::order::Work;
+use crate::runtime::calls::allocate;
 
 /// Bytes in an [`FixedArena`]. Their room returns when it is dropped.
 pub struct Region {
@@ -19,7 +20,7 @@ pub struct Region {
     room: Range<usize>,
     len: usize,
     /// Work that outlasts it.
-    users: Vec<Ticket>,
+    users: Vec<Work>,
 }
 
 impl Region {
@@ -101,13 +102,14 @@ impl Region {
         };
         stream.context().bind_to_thread()?;
         let (address, device) = (self.address(), stream.context().ordinal());
-        let leave = move |users| {
+        let on_free = move |users| {
             self.users = users;
             drop(self);
         };
-        // SAFETY: the stream is valid. The guest keeps the room until the slice is freed.
+        // SAFETY: the stream is valid. `on_free` keeps the room until the slice is freed.
         unsafe {
-            guests::admit(address, device, stream.cu_stream().addr(), leave)?;
+            let named = NamedStream::new(stream.cu_stream().addr(), NamedStream::LEGACY);
+            allocate::expect_free(address, device as i32, named, on_free)?;
             Ok(stream.upgrade_device_ptr(address, len))
         }
     }

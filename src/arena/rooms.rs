@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub(super) struct Rooms {
-    /// The end of each free stretch by its start, which is aligned. No two touch.
+    /// The end of each free gap by its start, which is aligned. No two touch.
     ends: BTreeMap<usize, usize>,
-    /// The same stretches, as length and start.
+    /// The same gaps, as length and start.
     by_length: BTreeSet<(usize, usize)>,
     alignment: usize,
     free: usize,
@@ -35,7 +35,7 @@ impl Rooms {
 
     /// A room for each of `sizes`, in their order, or else no change.
     pub(super) fn take_all(&mut self, sizes: &[usize]) -> Option<Vec<Range<usize>>> {
-        // Largest first, or a small one could split the only stretch that a large one fits.
+        // Largest first, or a small one could split the only gap that a large one fits.
         let mut order: Vec<_> = (0..sizes.len()).filter(|&index| sizes[index] > 0).collect();
         order.sort_by_key(|&index| Reverse(sizes[index]));
         let mut rooms = vec![0..0; sizes.len()];
@@ -77,10 +77,10 @@ impl Rooms {
         Some(start..end)
     }
 
-    fn remove(&mut self, stretch: Range<usize>) {
-        self.free -= stretch.len();
-        self.by_length.remove(&(stretch.len(), stretch.start));
-        self.ends.remove(&stretch.start);
+    fn remove(&mut self, gap: Range<usize>) {
+        self.free -= gap.len();
+        self.by_length.remove(&(gap.len(), gap.start));
+        self.ends.remove(&gap.start);
     }
 }
 
@@ -131,9 +131,9 @@ mod tests {
                     is_used[room.clone()].fill(false);
                     rooms.give_back(room);
                 }
-                let stretches = || is_used.split(|&is_used| is_used).map(<[bool]>::len);
-                prop_assert_eq!(rooms.free(), stretches().sum::<usize>());
-                prop_assert_eq!(Some(rooms.largest()), stretches().max());
+                let gaps = || is_used.split(|&is_used| is_used).map(<[bool]>::len);
+                prop_assert_eq!(rooms.free(), gaps().sum::<usize>());
+                prop_assert_eq!(Some(rooms.largest()), gaps().max());
             }
         }
     }

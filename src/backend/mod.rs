@@ -16,7 +16,7 @@ pub(crate) type Outcome<T = ()> = Result<T, Status>;
 
 /// What a device can do. None of it changes.
 #[derive(Clone, Debug)]
-pub(crate) struct Abilities {
+pub(crate) struct Properties {
     /// The device's memory, in bytes.
     pub(crate) capacity: u64,
     /// The sizes and addresses of pages are multiples of this.
@@ -34,13 +34,20 @@ pub(crate) struct Abilities {
     pub(crate) faults_pages_in: bool,
 }
 
+impl Properties {
+    /// Whether it has virtual memory. See [`Self::addresses`].
+    pub(crate) fn can_map(&self) -> bool {
+        self.addresses.is_some()
+    }
+}
+
 /// A page, as its back end knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub(crate) u64);
 
 /// The memory of one device.
 pub(crate) trait Backend: Send + Sync {
-    fn abilities(&self) -> &Abilities;
+    fn properties(&self) -> &Properties;
 
     /// Readies the calling thread for the calls of [`Memory`], until the result is dropped.
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>>;
@@ -115,22 +122,25 @@ pub(crate) trait Stream: Send + Sync {
     /// Orders later work behind `fence`, without blocking. Only for the stream's own users.
     fn wait_for(&self, fence: &dyn Fence) -> Outcome;
 
-    /// Whether only a [prompt](Urgency::Prompt) fence on it is sure to disturb nothing.
-    fn is_private(&self) -> bool;
+    /// Whether it is a legacy or a per-thread stream. Only its own users can fence those without
+    /// disturbing other streams.
+    fn is_default(&self) -> bool {
+        false
+    }
 
     /// The id of its context, if a wait for that context waits for it too.
     fn context(&self) -> Option<u64> {
         None
     }
 
-    /// Whether it is a queue of the device, whose work ends by itself and which can wait for a
+    /// Whether it is a real stream, whose work ends by itself and which can wait for a
     /// fence. Otherwise it stands for something that only the program can end.
-    fn is_queue(&self) -> bool {
+    fn is_on_device(&self) -> bool {
         true
     }
 
     /// From now on its handle is invalid, although its work may still be running.
-    fn close(&self);
+    fn close(&self) {}
 }
 
 /// A point in a queue of work.

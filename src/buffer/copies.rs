@@ -9,8 +9,8 @@ use cudarc::driver::CudaStream;
 
 use crate::backend::cuda::{self, Context, PER_THREAD_STREAM};
 use crate::backend::{Outcome, Status};
-use crate::hook::{contexts, streams};
-use crate::pool::Timeline;
+use crate::order::{Timeline, Work};
+use crate::runtime::Runtime;
 
 /// Who has queued copies on the buffer's stream. Its handle can mean another stream to each thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,8 +44,12 @@ impl Copies {
             Self::Lost => return Err(Status::UNKNOWN),
             Self::By(_) | Self::ByMany => {}
         }
-        let (context, handle) = (contexts::of(stream.context())?, stream.cu_stream().addr());
-        let known = streams::find_in(&context, handle).filter(|_| self.are_on(stream));
+        let (context, handle) = (
+            Runtime::context_of(stream.context())?,
+            stream.cu_stream().addr(),
+        );
+        let known = Runtime::get()?.streams().find_in(&context, handle);
+        let known = known.filter(|_| self.are_on(stream));
         Ok(Some(known.map_or_else(
             || unnamed(context, handle),
             |known| known.timeline,
@@ -54,21 +58,22 @@ impl Copies {
 
     /// cudarc's own waits will not do: they change the thread's context, spoil captures, and are
     /// skipped to report an earlier error.
-    pub(super) fn finish(&mut self, stream: &CudaStream) -> Outcome {
-        match *self {
+    pub(super) fn finish(self, stream: &CudaStream) -> Outcome {
+        match self {
             Self::None => return Ok(()),
             Self::Lost => return Err(Status::UNKNOWN),
             Self::By(_) | Self::ByMany => {}
         }
-        let (context, handle) = (contexts::of(stream.context())?, stream.cu_stream().addr());
+        let (context, handle) = (
+            Runtime::context_of(stream.context())?,
+            stream.cu_stream().addr(),
+        );
         if self.are_on(stream) {
             // SAFETY: the stream is of this context, and is borrowed.
-            unsafe { context.synchronize_stream(handle) }?;
+            unsafe { context.synchronize_stream(handle) }
         } else {
-            unnamed(context, handle).ticket().wait_on_host()?;
+            Work::queued_on(&unnamed(context, handle)).wait_on_host()
         }
-        *self = Self::None;
-        Ok(())
     }
 }
 

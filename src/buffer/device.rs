@@ -14,9 +14,11 @@ use cudarc::driver::{
 };
 
 use super::{Element, bytes_of};
-use crate::hook::{entries, route};
+use crate::backend::cuda::NamedStream;
+use crate::card::GrowableBlock;
+use crate::hook::entries;
 use crate::install::installed;
-use crate::pool::Stretch;
+use crate::runtime::routes;
 use crate::{Error, Status};
 
 /// Elements on a GPU, from the pool that is current when it is made.
@@ -38,12 +40,12 @@ use crate::{Error, Status};
 /// # Ok::<(), tallow::Error>(())
 /// ```
 pub struct Buffer<T> {
-    /// Never handed out mutably: it could be swapped, and outlive the stretch.
+    /// Never handed out mutably: it could be swapped, and outlive the growable.
     slice: ManuallyDrop<CudaSlice<T>>,
     address: u64,
     max_len: usize,
     /// Without one, it has memory for `max_len` elements already.
-    stretch: Option<Stretch>,
+    growable: Option<GrowableBlock>,
 }
 
 impl<T: Element> Buffer<T> {
@@ -72,10 +74,22 @@ impl<T: Element> Buffer<T> {
         installed()?;
         stream.context().bind_to_thread()?;
         let handle = stream.cu_stream().addr();
-        let stretch = (bytes < max_bytes).then(|| route::stretch(handle, bytes, max_bytes));
-        let stretch = stretch.flatten().transpose()?;
-        let mut address = stretch.as_ref().map_or(0, Stretch::address);
-        if stretch.is_none() {
+        // SAFETY: the stream is borrowed.
+        let named = unsafe { NamedStream::new(handle, NamedStream::LEGACY) };
+        let route = (bytes < max_bytes).then(|| routes::find(named)).flatten();
+        let route = route.filter(|(route, _)| route.card().properties().can_map());
+        let growable = route.map(|(to, _open_pool)| {
+            GrowableBlock::new(
+                to.card(),
+                to.lane(),
+                bytes as u64,
+                max_bytes as u64,
+                to.label(),
+            )
+        });
+        let growable = growable.transpose()?;
+        let mut address = growable.as_ref().map_or(0, GrowableBlock::address);
+        if growable.is_none() {
             // SAFETY: the stream is valid, and the call writes only to its output.
             let code = unsafe { entries::cuMemAllocAsync(&raw mut address, max_bytes, handle) };
             Status::check(code)?;
@@ -85,7 +99,7 @@ impl<T: Element> Buffer<T> {
             slice: ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) }),
             address,
             max_len,
-            stretch,
+            growable,
         };
         buffer.clear_from(0)?;
         Ok(buffer)
@@ -104,8 +118,8 @@ impl<T: Element> Buffer<T> {
             return Ok(());
         }
         self.slice.context().bind_to_thread()?;
-        if let Some(stretch) = &mut self.stretch {
-            stretch.grow(bytes_of::<T>(len)? as u64)?;
+        if let Some(growable) = &mut self.growable {
+            growable.grow(bytes_of::<T>(len)? as u64)?;
         }
         // SAFETY: the block has room for `len` elements, and the new ones are cleared or given up.
         unsafe {

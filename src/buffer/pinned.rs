@@ -13,10 +13,9 @@ use super::copies::Copies;
 use super::{Element, bytes_of};
 use crate::Error;
 use crate::backend::{Outcome, Status};
-use crate::hook::contexts;
-use crate::hook::pinned::PinnedCard;
 use crate::install::installed;
-use crate::sync::Mutex;
+use crate::runtime::{PinnedCard, Runtime};
+use crate::sync::{Mutex, Rank};
 
 /// Elements in pinned host memory, from the [pinned pool](crate::Device::pinned_pool) of a GPU.
 ///
@@ -58,9 +57,9 @@ impl<T: Element> PinnedBuffer<T> {
     /// If there is no memory for it, the driver fails, or tallow cannot be installed.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self, Error> {
         let bytes = bytes_of::<T>(len)?;
-        let runtime = installed()?;
+        let gpus = installed()?;
         // Only a context that is known is followed to its end.
-        let card = runtime.pinned(contexts::of(stream.context())?.device())?;
+        let card = gpus.open_pinned(Runtime::context_of(stream.context())?.device())?;
         let buffer = Self {
             card,
             life: card.life(),
@@ -68,8 +67,8 @@ impl<T: Element> PinnedBuffer<T> {
             address: card.allocate(bytes.max(1) as u64)?,
             len,
             stream: Arc::clone(stream),
-            readers: Mutex::new(Copies::None),
-            writers: Mutex::new(Copies::None),
+            readers: Mutex::new(Rank::Leaf, Copies::None),
+            writers: Mutex::new(Rank::Leaf, Copies::None),
             elements: PhantomData,
         };
         // SAFETY: the block is this buffer's, and has room for the elements.
@@ -125,23 +124,30 @@ impl<T> PinnedBuffer<T> {
         if self.life != self.card.life() {
             return Err(Status::CONTEXT_IS_DESTROYED);
         }
-        self.writers.lock().finish(&self.stream)
+        self.finish(&self.writers)
     }
 
     fn finish_copies(&mut self) -> Outcome {
         self.finish_writers()?;
-        self.readers.lock().finish(&self.stream)
+        self.finish(&self.readers)
+    }
+
+    /// Waits for `copies`. No new one can join them: that takes `&mut self`, or the caller has that.
+    fn finish(&self, copies: &Mutex<Copies>) -> Outcome {
+        let pending = *copies.lock();
+        pending.finish(&self.stream)?;
+        let mut copies = copies.lock();
+        if *copies == pending {
+            *copies = Copies::None;
+        }
+        Ok(())
     }
 
     /// Makes sure that a copy on `stream` comes after `earlier`. cudarc cannot be kept from making
     /// it, so a failure is reported by its next call and by every later use of the elements.
     fn order_behind(&self, earlier: &Mutex<Copies>, stream: &CudaStream) {
-        let is_ordered = {
-            let mut earlier = earlier.lock();
-            (*stream == *self.stream && earlier.are_on(stream))
-                || earlier.finish(&self.stream).is_ok()
-        };
-        if !is_ordered {
+        let is_on_it = *stream == *self.stream && earlier.lock().are_on(stream);
+        if !is_on_it && self.finish(earlier).is_err() {
             *self.writers.lock() = Copies::Lost;
             let unordered = DriverError(CUresult::CUDA_ERROR_NOT_READY);
             stream.context().record_err(Err::<(), _>(unordered));

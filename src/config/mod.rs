@@ -25,7 +25,7 @@ const VARIABLE: &str = "TALLOW_CONF";
 #[must_use = "settings take effect through `install`"]
 pub struct Config {
     pub(crate) enabled: bool,
-    pub(crate) policy: Policy,
+    pub(crate) card: CardSettings,
     pub(crate) overflow: Size,
     pub(crate) recycle_events: bool,
     pub(crate) captures: Captures,
@@ -41,7 +41,7 @@ pub struct Config {
 
 /// The settings that steer a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Policy {
+pub(crate) struct CardSettings {
     /// How far a pool may grow past its most allocated bytes before it moves pages instead.
     pub(crate) slack: Size,
     /// How much of the card idle pages must leave free.
@@ -72,7 +72,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             enabled: true,
-            policy: Policy {
+            card: CardSettings {
                 slack: Size::percent(2.0),
                 headroom: None,
                 limit: None,
@@ -103,20 +103,20 @@ impl Config {
     /// How far a pool may grow beyond its most allocated bytes before it moves idle pages instead:
     /// more costs memory and saves driver calls. A percentage is of those bytes.
     pub fn slack(mut self, slack: impl Into<Size>) -> Self {
-        self.policy.slack = slack.into();
+        self.card.slack = slack.into();
         self
     }
 
     /// The most memory that the process may have on each GPU. A percentage is of the card.
     pub fn limit(mut self, limit: impl Into<Size>) -> Self {
-        self.policy.limit = Some(limit.into());
+        self.card.limit = Some(limit.into());
         self
     }
 
     /// How much of each card idle pages must leave free for cuBLAS, NCCL and others that allocate
     /// behind tallow's back. Live blocks may still take it. A percentage is of the card.
     pub fn headroom(mut self, headroom: impl Into<Size>) -> Self {
-        self.policy.headroom = Some(headroom.into());
+        self.card.headroom = Some(headroom.into());
         self
     }
 

@@ -45,11 +45,11 @@ impl Config {
     /// Like [`Self::debug`], and each block ends where unmapped addresses begin, so that a kernel
     /// that runs past it faults. Each block then takes at least 2 MiB, and nothing is cached.
     pub fn guard_pages(mut self, guard_pages: bool) -> Self {
-        self.policy.guard_pages = guard_pages;
+        self.card.guard_pages = guard_pages;
         self
     }
 
     pub(crate) fn is_debugging(&self) -> bool {
-        self.debug || self.policy.guard_pages
+        self.debug || self.card.guard_pages
     }
 }

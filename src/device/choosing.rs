@@ -1,24 +1,24 @@
 //! Runs work with a pool or a label in force, for one thread or for the whole device.
 
-use crate::hook::choice::{Choice, Turn};
-use crate::hook::route;
+use crate::runtime::routes;
+use crate::runtime::scopes::{self, Choice, DeviceScope};
 use crate::{Adapter, Device, Error};
 
 impl<A: Adapter> Device<A> {
     /// Runs `work` with `choice` in force for the tensors that it makes on this device.
     pub(crate) fn choosing<T>(&self, choice: Choice, work: impl FnOnce() -> T) -> Result<T, Error> {
         let gpu = self.gpu().ok().or_else(|| self.observed());
-        let Some(card) = gpu.map(|gpu| &gpu.card).or_else(|| self.card().ok()) else {
+        let Some(card) = gpu.map(|gpu| gpu.card()).or_else(|| self.card().ok()) else {
             return Ok(work());
         };
         let shared = gpu.filter(|_| A::SCOPES_ARE_DEVICE_WIDE);
-        let turn = shared.map(|gpu| {
+        let scope = shared.map(|gpu| {
             let device = self.memory_location();
-            gpu.choices.take_turn().ok_or(Error::ScopeInUse { device })
+            gpu.scopes().enter().ok_or(Error::ScopeInUse { device })
         });
         let mut chosen = Chosen {
             ordinal: card.ordinal(),
-            turn: turn.transpose()?,
+            scope: scope.transpose()?,
             earlier: None,
         };
         // What the framework has queued was asked for under the outgoing choice.
@@ -34,16 +34,16 @@ impl<A: Adapter> Device<A> {
 /// Puts the earlier choice back, also after a panic of the work or of a flush.
 struct Chosen {
     ordinal: usize,
-    turn: Option<Turn<'static>>,
+    scope: Option<DeviceScope<'static>>,
     earlier: Option<Choice>,
 }
 
 impl Chosen {
     fn swap(&self, choice: Choice) -> Choice {
-        match (&self.turn, choice) {
-            (Some(turn), choice) => turn.swap(choice),
-            (None, Choice::Pool(pool)) => Choice::Pool(route::swap_scope(self.ordinal, pool)),
-            (None, Choice::Label(label)) => Choice::Label(route::swap_label(label)),
+        match (&self.scope, choice) {
+            (Some(scope), choice) => scope.swap(choice),
+            (None, Choice::Pool(pool)) => Choice::Pool(routes::choose_pool(self.ordinal, pool)),
+            (None, Choice::Label(label)) => Choice::Label(scopes::swap_thread_label(label)),
         }
     }
 }

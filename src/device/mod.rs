@@ -13,10 +13,10 @@ pub use pools::Pool;
 pub use reports::Mode;
 pub use scope::{Scope, ScopeReport, Scoped, ScopedGuard, Survivor};
 
-use crate::hook::runtime::{self, Gpu};
-use crate::hook::streams;
+use crate::card::Card;
 use crate::install::installed;
-use crate::pool::{Card, Patience};
+use crate::order::Wait;
+use crate::runtime::{self, Gpu, Runtime};
 use crate::{
     Adapter, ByOrdinal, Error, Location, MemoryInfo, Shortage, Size, Stats, Status, StreamAdapter,
     host,
@@ -53,7 +53,7 @@ pub fn device(ordinal: usize) -> Result<Device, Error> {
 ///
 /// As for [`install`](crate::install), and if the driver cannot start.
 pub fn device_count() -> Result<usize, Error> {
-    match installed()?.driver.device_count() {
+    match installed()?.driver().device_count() {
         Err(Status::NO_DEVICE) => Ok(0),
         count => Ok(count?),
     }
@@ -125,16 +125,16 @@ impl<A: Adapter> Device<A> {
         if let Err(Some(error)) = checked.map_err(A::error)? {
             return Err(error);
         }
-        let Some(runtime) = runtime::active() else {
+        let (Some(gpus), Ok(runtime)) = (runtime::serving(), Runtime::get()) else {
             return Ok(Self { inner, gpu: None });
         };
-        if A::stream(&inner).is_some_and(|stream| !streams::is_known(stream)) {
+        if A::stream(&inner).is_some_and(|stream| !runtime.streams().is_known(stream)) {
             let missed = "creation of its stream";
             return Err(A::error(Error::NotHooked { missed }));
         }
         require_gpu(ordinal).map_err(A::error)?;
-        let gpu = runtime
-            .gpu(ordinal as i32)
+        let gpu = gpus
+            .open(ordinal as i32)
             .map_err(|status| A::error(status.into()))?;
         Ok(Self {
             inner,
@@ -185,7 +185,7 @@ impl<A: Adapter> Device<A> {
             (_, Location::Host) => return Ok(host::memory_info()),
             (Some(card), _) => card,
             // With tallow disabled the card stays empty, but can still ask the driver.
-            (None, Location::Cuda(ordinal)) => &installed()?.gpu(ordinal as i32)?.card,
+            (None, Location::Cuda(ordinal)) => installed()?.open(ordinal as i32)?.card(),
             (None, _) => return Ok(MemoryInfo::default()),
         };
         Ok(card.memory_info()?)
@@ -223,7 +223,7 @@ impl<A: Adapter> Device<A> {
     pub fn limit(&self) -> Option<u64> {
         self.card()
             .ok()
-            .map(Card::limit)
+            .map(|card| card.supply().limit().bytes())
             .filter(|&limit| limit != u64::MAX)
     }
 
@@ -238,10 +238,10 @@ impl<A: Adapter> Device<A> {
     /// If tallow does not manage the device, or the driver fails.
     pub fn set_limit(&self, limit: Option<Size>) -> Result<(), Error> {
         let card = self.card()?;
-        let bytes = limit.map_or(u64::MAX, |limit| limit.of(card.abilities().capacity));
-        card.set_limit(bytes);
+        let bytes = limit.map_or(u64::MAX, |limit| limit.of(card.properties().capacity));
+        card.supply().limit().set(bytes);
         A::flush(&self.inner);
-        card.trim(None, bytes, Patience::Full)?;
+        card.supply().trim(None, bytes, Wait::UntilDone)?;
         Ok(())
     }
 
@@ -259,7 +259,7 @@ impl<A: Adapter> Device<A> {
         &self,
         callback: impl Fn(&Shortage) -> bool + Send + Sync + 'static,
     ) -> Result<(), Error> {
-        self.card()?.set_rescue(Some(Arc::new(callback)));
+        self.card()?.last_resort().set_callback(Arc::new(callback));
         Ok(())
     }
 
@@ -271,7 +271,7 @@ impl<A: Adapter> Device<A> {
 
     pub(crate) fn card(&self) -> Result<&'static Card, Error> {
         let on_host = (self.memory_location() == Location::Host).then(host::card);
-        on_host.flatten().map_or_else(|| Ok(&self.gpu()?.card), Ok)
+        on_host.flatten().map_or_else(|| Ok(self.gpu()?.card()), Ok)
     }
 
     /// The card, once it has been told of every tensor that was dropped.

@@ -6,10 +6,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::hook::choice::{Choice, Lease};
-use crate::hook::{route, runtime};
+use crate::books;
+use crate::card::Card;
 use crate::install::installed;
-use crate::pool::{Account, Card, Patience};
+use crate::order::Wait;
+use crate::runtime::scopes::{Choice, OpenPool};
+use crate::runtime::{self, routes};
 use crate::{Adapter, Device, Error, Location, Size, Stats};
 
 /// A share of a GPU that is kept, counted and given back apart from the rest.
@@ -33,19 +35,18 @@ pub struct Pool(Arc<Handle>);
 
 struct Handle {
     location: Location,
-    account: Arc<Account>,
+    inner: Arc<books::Pool>,
     /// `None` where tallow does not manage the memory.
-    lease: Option<Arc<Lease>>,
+    open: Option<Arc<OpenPool>>,
     /// [`Adapter::flush`] of its device.
     flush: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let is_last = |lease: &Arc<Lease>| {
-            Arc::strong_count(lease) == 1 && !Arc::ptr_eq(&lease.account, lease.card.default_pool())
-        };
-        if self.lease.as_ref().is_some_and(is_last) && !runtime::is_forked() {
+        let is_last =
+            |open: &Arc<OpenPool>| Arc::strong_count(open) == 1 && !open.pool().is_default();
+        if self.open.as_ref().is_some_and(is_last) && !runtime::is_forked() {
             (self.flush)();
         }
     }
@@ -54,7 +55,7 @@ impl Drop for Handle {
 impl Pool {
     /// The name that it was given.
     pub fn name(&self) -> &str {
-        self.account().name()
+        self.inner().name()
     }
 
     /// Its device.
@@ -65,14 +66,14 @@ impl Pool {
     /// What it holds, and how well that is reused.
     pub fn stats(&self) -> Stats {
         self.flushed()
-            .map(|card| card.stats(Some(self.account())))
+            .map(|card| card.stats(Some(self.inner())))
             .unwrap_or_default()
     }
 
     /// Lowers each of its peaks to the current value.
     pub fn reset_peaks(&self) {
         if let Some(card) = self.flushed() {
-            card.reset_peaks(Some(self.account()));
+            card.reset_peaks(Some(self.inner()));
         }
     }
 
@@ -91,13 +92,13 @@ impl Pool {
     ///
     /// If the driver fails.
     pub fn trim_to(&self, bytes: u64) -> Result<u64, Error> {
-        let empty = |card: &Card| card.empty(Some(self.account()), bytes);
+        let empty = |card: &Card| card.empty(Some(self.inner()), bytes);
         Ok(self.flushed().map_or(Ok(0), empty)?)
     }
 
     /// The most bytes that it may reserve, if that is limited.
     pub fn limit(&self) -> Option<u64> {
-        Some(self.account().limit()).filter(|&bytes| bytes != u64::MAX)
+        Some(self.inner().limit()).filter(|&bytes| bytes != u64::MAX)
     }
 
     /// Like [`Device::set_limit`], for the bytes that this pool reserves.
@@ -108,35 +109,37 @@ impl Pool {
     pub fn set_limit(&self, limit: Option<Size>) -> Result<(), Error> {
         let card = self.flushed().ok_or(Error::NotManaged(self.location()))?;
         let bytes = in_bytes(limit, card);
-        self.account().set_limit(bytes);
-        card.trim(Some(self.account()), bytes, Patience::Full)?;
+        self.inner().set_limit(bytes);
+        card.supply()
+            .trim(Some(self.inner()), bytes, Wait::UntilDone)?;
         Ok(())
     }
 
     /// The reserved bytes beyond which its idle pages go back, if there is such a threshold.
     pub fn release_threshold(&self) -> Option<u64> {
-        Some(self.account().release_threshold()).filter(|&bytes| bytes != u64::MAX)
+        Some(self.inner().release_threshold()).filter(|&bytes| bytes != u64::MAX)
     }
 
     /// Has idle pages go back whenever the program waits for the device, until the pool reserves
     /// no more than `threshold`. A percentage is of the card. With `None`, as at first, they stay.
     pub fn set_release_threshold(&self, threshold: Option<Size>) {
         if let Ok(card) = self.card() {
-            card.set_release_threshold(self.account(), in_bytes(threshold, card));
+            self.inner()
+                .set_release_threshold(in_bytes(threshold, card));
         }
     }
 
-    pub(crate) fn account(&self) -> &Arc<Account> {
-        &self.0.account
+    pub(crate) fn inner(&self) -> &Arc<books::Pool> {
+        &self.0.inner
     }
 
-    pub(crate) fn lease(&self) -> Result<&Arc<Lease>, Error> {
-        let lease = self.0.lease.as_ref().filter(|_| !runtime::is_forked());
-        lease.ok_or(Error::NotManaged(self.location()))
+    pub(crate) fn open(&self) -> Result<&Arc<OpenPool>, Error> {
+        let open = self.0.open.as_ref().filter(|_| !runtime::is_forked());
+        open.ok_or(Error::NotManaged(self.location()))
     }
 
     pub(crate) fn card(&self) -> Result<&'static Card, Error> {
-        Ok(self.lease()?.card)
+        Ok(self.open()?.card())
     }
 
     /// The card, once it has been told of every tensor that was dropped.
@@ -146,13 +149,13 @@ impl Pool {
 }
 
 fn in_bytes(size: Option<Size>, card: &Card) -> u64 {
-    size.map_or(u64::MAX, |size| size.of(card.abilities().capacity))
+    size.map_or(u64::MAX, |size| size.of(card.properties().capacity))
 }
 
 /// Handles are equal if they are to the same pool.
 impl PartialEq for Pool {
     fn eq(&self, other: &Self) -> bool {
-        self.account().id() == other.account().id()
+        self.inner().id() == other.inner().id()
     }
 }
 
@@ -167,13 +170,13 @@ impl fmt::Debug for Pool {
 impl<A: Adapter> Device<A> {
     /// A new, empty pool. The name is for reports, and need not be unique.
     pub fn create_pool(&self, name: &str) -> Pool {
-        self.open_pool(Account::new(name))
+        self.open_handle(books::Pool::new(name))
     }
 
     /// The pool that serves the device unless another is chosen. It is never destroyed.
     pub fn default_pool(&self) -> Pool {
         match self.card() {
-            Ok(card) => self.open_pool(Arc::clone(card.default_pool())),
+            Ok(card) => self.open_handle(Arc::clone(card.default_pool())),
             Err(_) => self.create_pool("default"),
         }
     }
@@ -188,15 +191,11 @@ impl<A: Adapter> Device<A> {
         let Location::Cuda(ordinal) = self.memory_location() else {
             return Err(Error::NotManaged(self.memory_location()));
         };
-        let card = &installed()?.pinned(ordinal as i32)?.card;
-        let account = || Arc::clone(card.default_pool());
+        let card = installed()?.open_pinned(ordinal as i32)?.card();
         Ok(Pool(Arc::new(Handle {
             location: Location::Host,
-            account: account(),
-            lease: Some(Arc::new(Lease {
-                card,
-                account: account(),
-            })),
+            inner: Arc::clone(card.default_pool()),
+            open: Some(OpenPool::new(card, card.default_pool())),
             flush: Box::new(|| ()),
         })))
     }
@@ -205,8 +204,9 @@ impl<A: Adapter> Device<A> {
     /// [`Self::with_pool`], or else that of [`Self::set_current_pool`].
     pub fn current_pool(&self) -> Option<Pool> {
         let gpu = self.gpu().ok()?;
-        let lease = route::scope(gpu.card.ordinal()).or_else(|| gpu.choices.pool_of_this_thread());
-        lease.map(|lease| self.handle(Arc::clone(&lease.account), Some(lease)))
+        let open = routes::chosen_pool(gpu.card().ordinal())
+            .or_else(|| gpu.scopes().pool_of_this_thread());
+        open.map(|open| self.handle(Arc::clone(open.pool()), Some(open)))
     }
 
     /// Makes `pool` serve every thread that is outside [`Self::with_pool`]. The device keeps a
@@ -216,7 +216,7 @@ impl<A: Adapter> Device<A> {
     ///
     /// If the pool is of another device. Nothing has changed then.
     pub fn set_current_pool(&self, pool: &Pool) -> Result<(), Error> {
-        self.choose_current_pool(self.lease_of(pool)?);
+        self.choose_current_pool(self.open_pool_of(pool)?);
         Ok(())
     }
 
@@ -237,7 +237,7 @@ impl<A: Adapter> Device<A> {
     /// If the pool is of another device, or another thread is in a device-wide scope. `work` has
     /// not run then.
     pub fn with_pool<T>(&self, pool: &Pool, work: impl FnOnce() -> T) -> Result<T, Error> {
-        self.choosing(Choice::Pool(self.lease_of(pool)?), work)
+        self.choosing(Choice::Pool(self.open_pool_of(pool)?), work)
     }
 
     /// Ties `work` to the pool that is current now, wherever and whenever it runs.
@@ -287,15 +287,15 @@ impl<A: Adapter> Device<A> {
         self.current_pool().unwrap_or_else(|| self.default_pool())
     }
 
-    fn choose_current_pool(&self, pool: Option<Arc<Lease>>) {
+    fn choose_current_pool(&self, pool: Option<Arc<OpenPool>>) {
         if let Ok(gpu) = self.gpu() {
             // What the framework has queued was asked for under the outgoing choice.
             A::flush(self);
-            gpu.choices.set_current_pool(pool);
+            gpu.scopes().set_current_pool(pool);
         }
     }
 
-    pub(crate) fn lease_of(&self, pool: &Pool) -> Result<Option<Arc<Lease>>, Error> {
+    pub(crate) fn open_pool_of(&self, pool: &Pool) -> Result<Option<Arc<OpenPool>>, Error> {
         if pool.location() != self.memory_location() {
             return Err(Error::ForeignPool {
                 pool: pool.name().to_owned(),
@@ -303,23 +303,20 @@ impl<A: Adapter> Device<A> {
                 device: self.memory_location(),
             });
         }
-        Ok(pool.0.lease.clone())
+        Ok(pool.0.open.clone())
     }
 
-    fn open_pool(&self, account: Arc<Account>) -> Pool {
-        let lease = self.gpu().ok().map(|gpu| {
-            let (card, account) = (&gpu.card, Arc::clone(&account));
-            Arc::new(Lease { card, account })
-        });
-        self.handle(account, lease)
+    fn open_handle(&self, inner: Arc<books::Pool>) -> Pool {
+        let open = self.gpu().ok().map(|gpu| OpenPool::new(gpu.card(), &inner));
+        self.handle(inner, open)
     }
 
-    fn handle(&self, account: Arc<Account>, lease: Option<Arc<Lease>>) -> Pool {
+    fn handle(&self, inner: Arc<books::Pool>, open: Option<Arc<OpenPool>>) -> Pool {
         let device = A::Device::clone(self);
         Pool(Arc::new(Handle {
             location: self.memory_location(),
-            account,
-            lease,
+            inner,
+            open,
             flush: Box::new(move || {
                 // The panic may have come from the framework, and a second one would abort.
                 if !std::thread::panicking() {

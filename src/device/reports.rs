@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::hook::choice::Choice;
-use crate::hook::runtime;
-use crate::pool::Card;
+use crate::card::Card;
 use crate::report::{self, Label, Meter};
+use crate::runtime;
+use crate::runtime::scopes::Choice;
 use crate::{Adapter, Device, Error, Location, OutOfMemory, Snapshot, Usage};
 
 /// What tallow does for a device.
@@ -32,7 +32,7 @@ impl<A: Adapter> Device<A> {
     /// What tallow does for it.
     pub fn mode(&self) -> Mode {
         match self.card() {
-            Ok(card) if card.abilities().addresses.is_some() => Mode::Defragmenting,
+            Ok(card) if card.properties().can_map() => Mode::Defragmenting,
             Ok(_) => Mode::Caching,
             Err(_) if self.watched().is_some() => Mode::Observing,
             Err(_) => Mode::Off,
@@ -101,7 +101,7 @@ impl<A: Adapter> Device<A> {
     pub fn with_label<T>(&self, name: &str, work: impl FnOnce() -> T) -> Result<T, Error> {
         match self.watched().filter(|_| A::SCOPES_ARE_DEVICE_WIDE) {
             Some(card) => {
-                let label = Label::in_force_on(card).child(name);
+                let label = Label::in_force_on(card.ordinal()).child(name);
                 self.choosing(Choice::Label(label.0), work)
             }
             None => Ok(crate::with_label(name, work)),
@@ -130,12 +130,12 @@ impl<A: Adapter> Device<A> {
         let Location::Cuda(ordinal) = self.memory_location() else {
             return None;
         };
-        runtime::observing()?.gpu(ordinal as i32).ok()
+        runtime::observing()?.open(ordinal as i32).ok()
     }
 
     /// The card that has the device's figures, whoever allocates.
     fn watched(&self) -> Option<&'static Card> {
-        self.card().ok().or_else(|| Some(&self.observed()?.card))
+        self.card().ok().or_else(|| Some(self.observed()?.card()))
     }
 
     pub(super) fn watched_and_flushed(&self) -> Option<&'static Card> {

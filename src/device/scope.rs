@@ -6,8 +6,7 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 
-use crate::pool::Card;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 use crate::{
     Adapter, Buffer, ByOrdinal, Bytes, Device, Element, Error, Location, PinnedBuffer, Pool,
 };
@@ -64,7 +63,7 @@ impl<A: Adapter> Device<A> {
         Scope {
             device: self.clone(),
             pool: self.create_pool(name),
-            slots: Mutex::new(Some(Vec::new())),
+            slots: Mutex::new(Rank::Leaf, Some(Vec::new())),
         }
     }
 }
@@ -118,7 +117,7 @@ impl<A: Adapter> Scope<A> {
 
     /// Has `value` dropped when the scope ends, unless the handle is dropped before.
     pub fn keep<V: Send + 'static>(&self, value: V) -> Scoped<V> {
-        let slot = Arc::new(Mutex::new(Slot::Open(Some(value))));
+        let slot = Arc::new(Mutex::new(Rank::Leaf, Slot::Open(Some(value))));
         if let Some(slots) = &mut *self.slots.lock() {
             if slots.len() == slots.capacity() {
                 slots.retain(|slot| slot.strong_count() > 0);
@@ -144,16 +143,9 @@ impl<A: Adapter> Scope<A> {
             slot.close();
         }
         let released = self.pool.empty_cache()?;
-        // Listing visits every block of the card, so it is worth asking first.
-        let has_blocks = |card: &&Card| card.stats(Some(self.pool.account())).allocated.current > 0;
-        let blocks = self
-            .pool
-            .card()
-            .ok()
-            .filter(has_blocks)
-            .map(Card::live_blocks);
+        let blocks =
+            (self.pool.card()).map(|card| card.lanes().live_blocks(Some(self.pool.inner())));
         let mut survivors: Vec<_> = (blocks.unwrap_or_default().into_iter())
-            .filter(|(pool, ..)| Arc::ptr_eq(pool, self.pool.account()))
             .map(|(.., block)| Survivor {
                 address: block.address,
                 bytes: block.requested,

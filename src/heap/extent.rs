@@ -53,7 +53,7 @@ impl Heap {
         }
     }
 
-    /// For each stretch of `zone` that ends at a gap, the free bytes at its end: none, if its
+    /// For each row of blocks of `zone` that ends at a gap, the free bytes at its end: none, if its
     /// last block is in use.
     pub(crate) fn ends(&self, zone: Zone) -> impl Iterator<Item = FreeBlock> {
         self.gaps.iter().filter_map(move |(&end, &gap)| {

@@ -102,8 +102,12 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.address..self.address + self.size
+    }
+
     pub(crate) fn contains(&self, address: u64) -> bool {
-        (self.address..self.address + self.size).contains(&address)
+        self.range().contains(&address)
     }
 }
 

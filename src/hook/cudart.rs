@@ -11,8 +11,8 @@ use std::ffi::CStr;
 
 use once_cell::race::OnceBox;
 
-use super::room;
 use crate::backend::{Outcome, Status};
+use crate::runtime::calls::by_driver;
 use crate::shim;
 
 #[derive(Clone, Copy)]
@@ -77,7 +77,7 @@ pub(super) unsafe fn with_room<const N: usize>(
 ) -> Outcome {
     let is_repeat = Cell::new(false);
     // SAFETY: the caller's own call, and one that takes no arguments.
-    room::with_room(|| unsafe {
+    by_driver::with_room(|| unsafe {
         if is_repeat.replace(true) {
             // The runtime would go on reporting the failure that is about to be made good.
             let _ = call(Function::GetLastError, []);

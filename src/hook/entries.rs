@@ -6,21 +6,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use once_cell::race::OnceBox;
 
-use super::captures::Target;
 use super::cudart::{self, Function};
-use super::{
-    allocate, captures, contexts, driver_pools, events, forward, graph_pool, peers, pointers, room,
-    runtime, streams, waits,
-};
-use crate::backend::cuda::{LEGACY_STREAM, PER_THREAD_STREAM};
+use super::decode::{self, plain, ptsz, write_to};
+use crate::backend::cuda::{NamedStream, output};
 use crate::backend::{Outcome, Status};
+use crate::runtime::calls::{
+    allocate, by_driver, contexts, events, graphs, peers, pools, streams, waits,
+};
+use crate::runtime::{Runtime, Target};
 use crate::shim::{self, EntryPoint};
 
 /// Calls `$callback!` with an item `fn NAME(ARGUMENT: TYPE, ..) = BODY;` for each entry point.
 /// Each returns a `u32`. The bodies mean something only inside tallow.
 #[doc(hidden)]
 #[macro_export]
-macro_rules! for_each_entry_point {
+macro_rules! __for_each_entry_point {
     ($($callback:ident)::+) => {
         $crate::__expand_entry_points! {
             [$($callback)::+]
@@ -61,72 +61,81 @@ macro_rules! for_each_entry_point {
             }
 
             fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) =
-                allocate::allocate(address, bytes, plain(stream));
+                write_to(address, || allocate::allocate(bytes, plain(stream)));
             fn cuMemAllocAsync_ptsz(address: *mut u64, bytes: usize, stream: usize) =
-                allocate::allocate(address, bytes, ptsz(stream));
+                write_to(address, || allocate::allocate(bytes, ptsz(stream)));
             fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: usize, stream: usize) =
-                allocate::allocate_from(pool, address, bytes, plain(stream));
+                write_to(address, || allocate::allocate_from(pool, bytes, plain(stream), || {
+                    output(|out: *mut u64| original!(cuMemAllocFromPoolAsync(out, bytes, pool, stream)))
+                }));
             fn cuMemAllocFromPoolAsync_ptsz(address: *mut u64, bytes: usize, pool: usize, stream: usize) =
-                allocate::allocate_from(pool, address, bytes, ptsz(stream));
+                write_to(address, || allocate::allocate_from(pool, bytes, ptsz(stream), || {
+                    output(|out: *mut u64| original!(cuMemAllocFromPoolAsync_ptsz(out, bytes, pool, stream)))
+                }));
+            fn cuMemAlloc_v2(address: *mut u64, bytes: usize) =
+                write_to(address, || by_driver::allocate_plainly(bytes, || {
+                    output(|out: *mut u64| original!(cuMemAlloc_v2(out, bytes)))
+                }));
+            fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize, element: u32) =
+                write_to(address, || by_driver::allocate(None, width.saturating_mul(height), None, || {
+                    output(|out: *mut u64| original!(cuMemAllocPitch_v2(out, pitch, width, height, element)))
+                }));
+            fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) =
+                original!(cuMemGetInfo_v2(free, total)).and_then(|()| pools::correct_memory_info(free.as_mut(), total.as_mut()));
+
             fn cuMemFreeAsync(address: u64, stream: usize) = allocate::free(address, plain(stream));
             fn cuMemFreeAsync_ptsz(address: u64, stream: usize) = allocate::free(address, ptsz(stream));
-            fn cuMemAlloc_v2(address: *mut u64, bytes: usize) = forward::allocate_plainly(address, bytes);
-            fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize, element: u32) =
-                forward::allocate_by(address, width.saturating_mul(height), None, || {
-                    original!(cuMemAllocPitch_v2(address, pitch, width, height, element))
-                });
-            fn cuMemFree_v2(address: u64) = allocate::free_plainly(address);
-            fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) = driver_pools::memory_info(free, total);
-
+            fn cuMemFree_v2(address: u64) = allocate::free_slowly(address, None, || original!(cuMemFree_v2(address)));
             fn cudaFree(address: u64) =
-                allocate::free_for_runtime(address, None, || cudart::call(Function::Free, [address as usize]));
+                allocate::free_slowly(address, None, || cudart::call(Function::Free, [address as usize]));
             fn cudaFreeAsync(address: u64, stream: usize) =
-                allocate::free_for_runtime(address, Some(plain(stream)), || {
-                    cudart::call(Function::FreeAsync, [address as usize, stream])
-                });
+                allocate::free_or(address, plain(stream), || cudart::call(Function::FreeAsync, [address as usize, stream]));
             fn cudaFreeAsync_ptsz(address: u64, stream: usize) =
-                allocate::free_for_runtime(address, Some(ptsz(stream)), || {
-                    cudart::call(Function::FreeAsync, [address as usize, ptsz(stream)])
+                allocate::free_or(address, ptsz(stream), || {
+                    cudart::call(Function::FreeAsync, [address as usize, ptsz(stream).handle()])
                 });
 
             fn cuMemGetAddressRange_v2(start: *mut u64, bytes: *mut usize, address: u64) =
                 original!(cuMemGetAddressRange_v2(start, bytes, address))
-                    .map(|()| pointers::correct_range(start, bytes, address));
+                    .map(|()| decode::correct_range(start, bytes, address));
             fn cuPointerGetAttribute(value: *mut ::std::ffi::c_void, attribute: u32, address: u64) =
                 original!(cuPointerGetAttribute(value, attribute, address))
-                    .map(|()| pointers::correct_attributes(1, &attribute, &value, address));
+                    .map(|()| decode::correct_attributes(1, &attribute, &value, address));
             fn cuPointerGetAttributes(
                 count: u32, attributes: *const u32, values: *const *mut ::std::ffi::c_void, address: u64
             ) = original!(cuPointerGetAttributes(count, attributes, values, address))
-                    .map(|()| pointers::correct_attributes(count, attributes, values, address));
+                    .map(|()| decode::correct_attributes(count, attributes, values, address));
 
             fn cuMemPoolCreate(pool: *mut usize, properties: *const ::std::ffi::c_void) =
-                original!(cuMemPoolCreate(pool, properties)).map(|()| driver_pools::note_created(*pool, properties));
+                original!(cuMemPoolCreate(pool, properties)).map(|()| decode::note_new_pool(*pool, properties));
             fn cuMemPoolDestroy(pool: usize) =
-                driver_pools::destroy(pool, || original!(cuMemPoolDestroy(pool)));
+                pools::destroy(pool, || original!(cuMemPoolDestroy(pool)));
             fn cuDeviceSetMemPool(device: i32, pool: usize) =
-                driver_pools::set_current(Some(device), pool, || original!(cuDeviceSetMemPool(device, pool)));
+                pools::set_current(Some(device), pool, || original!(cuDeviceSetMemPool(device, pool)));
             fn cuMemSetMemPool(location: *const ::std::ffi::c_void, kind: u32, pool: usize) =
-                driver_pools::set_current(driver_pools::device_at(location, kind), pool, || {
+                pools::set_current(decode::device_at(location, kind), pool, || {
                     original!(cuMemSetMemPool(location, kind, pool))
                 });
-            fn cuMemPoolTrimTo(pool: usize, keep: usize) = driver_pools::trim(pool, keep);
+            fn cuMemPoolTrimTo(pool: usize, keep: usize) =
+                original!(cuMemPoolTrimTo(pool, keep)).and_then(|()| pools::trim(pool, keep as u64));
             fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut ::std::ffi::c_void) =
-                driver_pools::get_attribute(pool, attribute, value);
+                original!(cuMemPoolGetAttribute(pool, attribute, value))
+                    .map(|()| decode::correct_pool_attribute(pool, attribute, value));
             fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut ::std::ffi::c_void) =
-                driver_pools::set_attribute(pool, attribute, value);
+                original!(cuMemPoolSetAttribute(pool, attribute, value)).map(|()| pools::note_attribute_set(pool, attribute));
 
             fn cuMemPoolSetAccess(pool: usize, changes: *const ::std::ffi::c_void, count: usize) =
-                peers::set_pool_access(pool, changes, count);
-            fn cuCtxEnablePeerAccess(peer: usize, flags: u32) = peers::enable(peer, flags);
+                original!(cuMemPoolSetAccess(pool, changes, count)).and_then(|()| decode::note_pool_access(pool, changes, count));
+            fn cuCtxEnablePeerAccess(peer: usize, flags: u32) =
+                peers::enable(peer, || original!(cuCtxEnablePeerAccess(peer, flags)));
             fn cuMemcpy(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, LEGACY_STREAM, || original!(cuMemcpy(to, from, bytes)));
+                peers::copy(to, from, bytes, NamedStream::LEGACY, || original!(cuMemcpy(to, from, bytes)));
             fn cuMemcpy_ptds(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, PER_THREAD_STREAM, || original!(cuMemcpy_ptds(to, from, bytes)));
+                peers::copy(to, from, bytes, NamedStream::PER_THREAD, || original!(cuMemcpy_ptds(to, from, bytes)));
             fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, LEGACY_STREAM, || original!(cuMemcpyDtoD_v2(to, from, bytes)));
+                peers::copy(to, from, bytes, NamedStream::LEGACY, || original!(cuMemcpyDtoD_v2(to, from, bytes)));
             fn cuMemcpyDtoD_v2_ptds(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, PER_THREAD_STREAM, || original!(cuMemcpyDtoD_v2_ptds(to, from, bytes)));
+                peers::copy(to, from, bytes, NamedStream::PER_THREAD, || original!(cuMemcpyDtoD_v2_ptds(to, from, bytes)));
             fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: usize) =
                 peers::copy(to, from, bytes, plain(stream), || original!(cuMemcpyAsync(to, from, bytes, stream)));
             fn cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: usize) =
@@ -137,9 +146,9 @@ macro_rules! for_each_entry_point {
                 peers::copy(to, from, bytes, ptsz(stream), || original!(cuMemcpyDtoDAsync_v2_ptsz(to, from, bytes, stream)));
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
-                streams::create(stream, || with_room!(cuStreamCreate(stream, flags)));
+                with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(*stream));
             fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32) =
-                streams::create(stream, || with_room!(cuStreamCreateWithPriority(stream, flags, priority)));
+                with_room!(cuStreamCreateWithPriority(stream, flags, priority)).and_then(|()| streams::note_created(*stream));
             fn cuStreamDestroy(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy(stream)));
             fn cuStreamDestroy_v2(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy_v2(stream)));
 
@@ -154,12 +163,12 @@ macro_rules! for_each_entry_point {
             fn cuMemcpyDtoHAsync_v2_ptsz(host: *mut ::std::ffi::c_void, address: u64, bytes: usize, stream: usize) =
                 waits::read_back(ptsz(stream), || original!(cuMemcpyDtoHAsync_v2_ptsz(host, address, bytes, stream)));
             fn cuMemcpyDtoH_v2(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
-                waits::read_back(LEGACY_STREAM, || original!(cuMemcpyDtoH_v2(host, address, bytes)));
+                waits::read_back(NamedStream::LEGACY, || original!(cuMemcpyDtoH_v2(host, address, bytes)));
             fn cuMemcpyDtoH_v2_ptds(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
-                waits::read_back(PER_THREAD_STREAM, || original!(cuMemcpyDtoH_v2_ptds(host, address, bytes)));
+                waits::read_back(NamedStream::PER_THREAD, || original!(cuMemcpyDtoH_v2_ptds(host, address, bytes)));
 
             fn cuEventCreate(event: *mut usize, flags: u32) =
-                events::create(event, flags, || with_room!(cuEventCreate(event, flags)));
+                write_to(event, || events::create(flags, || output(|out: *mut usize| with_room!(cuEventCreate(out, flags)))));
             fn cuEventDestroy(event: usize) = events::destroy(event, || original!(cuEventDestroy(event)));
             fn cuEventDestroy_v2(event: usize) = events::destroy(event, || original!(cuEventDestroy_v2(event)));
             fn cuEventRecord(event: usize, stream: usize) = events::record(event, || original!(cuEventRecord(event, stream)));
@@ -175,59 +184,62 @@ macro_rules! for_each_entry_point {
                 events::record(event, || original!(cuGreenCtxRecordEvent(context, event)));
 
             fn cuStreamBeginCapture(stream: usize) =
-                captures::begin(plain(stream), Target::New, || original!(cuStreamBeginCapture(stream)));
+                graphs::begin_capture(plain(stream), Target::New, || original!(cuStreamBeginCapture(stream)));
             fn cuStreamBeginCapture_ptsz(stream: usize) =
-                captures::begin(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_ptsz(stream)));
+                graphs::begin_capture(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_ptsz(stream)));
             fn cuStreamBeginCapture_v2(stream: usize, mode: u32) =
-                captures::begin(plain(stream), Target::New, || original!(cuStreamBeginCapture_v2(stream, mode)));
+                graphs::begin_capture(plain(stream), Target::New, || original!(cuStreamBeginCapture_v2(stream, mode)));
             fn cuStreamBeginCapture_v2_ptsz(stream: usize, mode: u32) =
-                captures::begin(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_v2_ptsz(stream, mode)));
+                graphs::begin_capture(ptsz(stream), Target::New, || original!(cuStreamBeginCapture_v2_ptsz(stream, mode)));
             fn cuStreamBeginCaptureToGraph(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(plain(stream), Target::Given, || {
+            ) = graphs::begin_capture(plain(stream), Target::Given, || {
                 original!(cuStreamBeginCaptureToGraph(stream, graph, nodes, edges, count, mode))
             });
             fn cuStreamBeginCaptureToGraph_ptsz(
                 stream: usize, graph: usize, nodes: *const usize, edges: *const ::std::ffi::c_void, count: usize, mode: u32
-            ) = captures::begin(ptsz(stream), Target::Given, || {
+            ) = graphs::begin_capture(ptsz(stream), Target::Given, || {
                 original!(cuStreamBeginCaptureToGraph_ptsz(stream, graph, nodes, edges, count, mode))
             });
-            fn cuStreamEndCapture(stream: usize, graph: *mut usize) = captures::end(plain(stream), graph);
-            fn cuStreamEndCapture_ptsz(stream: usize, graph: *mut usize) = captures::end(ptsz(stream), graph);
+            fn cuStreamEndCapture(stream: usize, graph: *mut usize) =
+                graphs::end_capture(plain(stream), || original!(cuStreamEndCapture(stream, graph)));
+            fn cuStreamEndCapture_ptsz(stream: usize, graph: *mut usize) =
+                graphs::end_capture(ptsz(stream), || original!(cuStreamEndCapture_ptsz(stream, graph)));
 
             fn cuGraphInstantiate(executable: usize, graph: usize, node: usize, log: usize, length: usize) =
-                captures::instantiate(|| with_room!(cuGraphInstantiate(executable, graph, node, log, length)));
+                graphs::instantiate(|| with_room!(cuGraphInstantiate(executable, graph, node, log, length)));
             fn cuGraphInstantiate_v2(executable: usize, graph: usize, node: usize, log: usize, length: usize) =
-                captures::instantiate(|| with_room!(cuGraphInstantiate_v2(executable, graph, node, log, length)));
+                graphs::instantiate(|| with_room!(cuGraphInstantiate_v2(executable, graph, node, log, length)));
             fn cuGraphInstantiateWithFlags(executable: usize, graph: usize, flags: u64) =
-                captures::instantiate(|| with_room!(cuGraphInstantiateWithFlags(executable, graph, flags)));
+                graphs::instantiate(|| with_room!(cuGraphInstantiateWithFlags(executable, graph, flags)));
             fn cuGraphInstantiateWithParams(executable: usize, graph: usize, parameters: usize) =
-                captures::instantiate(|| with_room!(cuGraphInstantiateWithParams(executable, graph, parameters)));
+                graphs::instantiate(|| with_room!(cuGraphInstantiateWithParams(executable, graph, parameters)));
             fn cuGraphInstantiateWithParams_ptsz(executable: usize, graph: usize, parameters: usize) =
-                captures::instantiate(|| with_room!(cuGraphInstantiateWithParams_ptsz(executable, graph, parameters)));
+                graphs::instantiate(|| with_room!(cuGraphInstantiateWithParams_ptsz(executable, graph, parameters)));
             fn cuGraphLaunch(executable: usize, stream: usize) = with_room!(cuGraphLaunch(executable, stream))
-                .map(|()| graph_pool::note_launch(executable, plain(stream)));
+                .map(|()| graphs::note_launch(executable, plain(stream)));
             fn cuGraphLaunch_ptsz(executable: usize, stream: usize) = with_room!(cuGraphLaunch_ptsz(executable, stream))
-                .map(|()| graph_pool::note_launch(executable, ptsz(stream)));
+                .map(|()| graphs::note_launch(executable, ptsz(stream)));
             fn cuGraphExecDestroy(executable: usize) =
-                graph_pool::destroy(executable, || original!(cuGraphExecDestroy(executable)));
+                graphs::destroy(executable, || original!(cuGraphExecDestroy(executable)));
 
             fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) =
-                contexts::retain(context, device);
+                contexts::retain(device, || original!(cuDevicePrimaryCtxRetain(context, device)));
             fn cuDevicePrimaryCtxRelease(device: i32) =
-                contexts::release_by(device, || original!(cuDevicePrimaryCtxRelease(device)));
-            fn cuDevicePrimaryCtxRelease_v2(device: i32) = contexts::release(device);
+                contexts::release(device, || original!(cuDevicePrimaryCtxRelease(device)));
+            fn cuDevicePrimaryCtxRelease_v2(device: i32) =
+                contexts::release(device, || original!(cuDevicePrimaryCtxRelease_v2(device)));
             fn cuDevicePrimaryCtxReset(device: i32) = contexts::reset(device, || original!(cuDevicePrimaryCtxReset(device)));
             fn cuDevicePrimaryCtxReset_v2(device: i32) = contexts::reset(device, || original!(cuDevicePrimaryCtxReset_v2(device)));
             fn cuCtxDestroy(context: usize) = contexts::destroy(context, || original!(cuCtxDestroy(context)));
             fn cuCtxDestroy_v2(context: usize) = contexts::destroy(context, || original!(cuCtxDestroy_v2(context)));
             fn cuCtxDetach(context: usize) = contexts::detach(context, || original!(cuCtxDetach(context)));
-            fn cuGreenCtxDestroy(green: usize) = contexts::destroy_green(green, || original!(cuGreenCtxDestroy(green)));
+            fn cuGreenCtxDestroy(green: usize) = decode::destroy_green_context(green, || original!(cuGreenCtxDestroy(green)));
         }
     };
 }
 
-/// Like [`for_each_entry_point!`], for the functions of the CUDA runtime that only `link!` takes
+/// Like [`__for_each_entry_point!`], for the functions of the CUDA runtime that only `link!` takes
 /// over. Under the preload library the runtime comes to the entry points by itself.
 #[doc(hidden)]
 #[macro_export]
@@ -240,15 +252,16 @@ macro_rules! __for_each_runtime_function {
             fn cudaMallocAsync(address: usize, bytes: usize, stream: usize) =
                 cudart::with_room(Function::MallocAsync, [address, bytes, stream]);
             fn cudaMallocAsync_ptsz(address: usize, bytes: usize, stream: usize) =
-                cudart::with_room(Function::MallocAsync, [address, bytes, ptsz(stream)]);
+                cudart::with_room(Function::MallocAsync, [address, bytes, ptsz(stream).handle()]);
             fn cudaMemGetInfo(free: *mut usize, total: *mut usize) =
                 cudart::call(Function::MemGetInfo, [free as usize, total as usize])
-                    .and_then(|()| driver_pools::memory_info(free, total));
+                    .and_then(|()| original!(cuMemGetInfo_v2(free, total)))
+                    .and_then(|()| pools::correct_memory_info(free.as_mut(), total.as_mut()));
             fn cudaDeviceSynchronize() = waits::on_context(0, || cudart::call(Function::DeviceSynchronize, []));
             fn cudaStreamSynchronize(stream: usize) =
                 waits::on_stream(plain(stream), || cudart::call(Function::StreamSynchronize, [stream]));
             fn cudaStreamSynchronize_ptsz(stream: usize) =
-                waits::on_stream(ptsz(stream), || cudart::call(Function::StreamSynchronize, [ptsz(stream)]));
+                waits::on_stream(ptsz(stream), || cudart::call(Function::StreamSynchronize, [ptsz(stream).handle()]));
             fn cudaStreamDestroy(stream: usize) =
                 streams::destroy(stream, || cudart::call(Function::StreamDestroy, [stream]));
             fn cudaDeviceReset() = cudart::call(Function::DeviceReset, []).map(|()| contexts::notice_ends());
@@ -286,7 +299,7 @@ macro_rules! inferred {
 /// Like [`original!`], with the cache giving way if the call runs out of memory.
 macro_rules! with_room {
     ($($call:tt)*) => {
-        room::with_room(|| original!($($call)*))
+        by_driver::with_room(|| original!($($call)*))
     };
 }
 
@@ -324,14 +337,14 @@ macro_rules! define_table {
     };
 }
 
-for_each_entry_point!(define_functions);
-for_each_entry_point!(define_table);
+__for_each_entry_point!(define_functions);
+__for_each_entry_point!(define_table);
 __for_each_runtime_function!(define_functions);
 
 /// All are looked up at once, since each lookup may have to wait for the dynamic loader.
 fn original(entry: Entry) -> Outcome<usize> {
     static ORIGINALS: OnceBox<Vec<Option<usize>>> = OnceBox::new();
-    runtime::driver()?;
+    Runtime::get()?;
     let find = |&(name, _): &EntryPoint| shim::driver_symbol(name);
     let originals = ORIGINALS.get_or_init(|| Box::new(entry_points().iter().map(find).collect()));
     originals[entry as usize].ok_or(Status::NOT_SUPPORTED)
@@ -341,20 +354,4 @@ fn original(entry: Entry) -> Outcome<usize> {
 fn at_the_boundary(call: impl FnOnce() -> Outcome) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Status::UNKNOWN));
     outcome.err().map_or(0, Status::code)
-}
-
-/// What a stream handle means to a function with a plain name.
-#[inline]
-fn plain(stream: usize) -> usize {
-    if stream == 0 { LEGACY_STREAM } else { stream }
-}
-
-/// What a stream handle means to a function whose name ends in `_ptsz`.
-#[inline]
-fn ptsz(stream: usize) -> usize {
-    if stream == 0 {
-        PER_THREAD_STREAM
-    } else {
-        stream
-    }
 }

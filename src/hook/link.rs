@@ -32,7 +32,7 @@ macro_rules! link {
         mod __tallow_link {
             use $crate::__define_symbols;
 
-            $crate::for_each_entry_point!(__define_symbols);
+            $crate::__for_each_entry_point!(__define_symbols);
             $crate::__for_each_runtime_function!(__define_symbols);
 
             // Keeps the linker from passing over this module's object file.
@@ -69,7 +69,7 @@ macro_rules! __define_symbols {
             ".popsection",
             ".endif",
             is_of_driver = const !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'd', b'a', ..]) as u8,
-            entry = sym $crate::entries::$name,
+            entry = sym $crate::__private::entries::$name,
         );
     };
 }

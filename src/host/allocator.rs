@@ -5,7 +5,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
 
-use super::large;
+use super::{Contents, large};
 
 /// Smaller blocks are the inner allocator's, which has per-thread caches for them. At twice this
 /// size glibc starts to go to the kernel.
@@ -33,13 +33,6 @@ const MIN_POOLED: usize = 64 << 10;
 #[derive(Debug, Default)]
 pub struct HostAllocator<Inner = System> {
     inner: Inner,
-}
-
-/// What a new block must hold.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contents {
-    Anything,
-    Zeros,
 }
 
 impl HostAllocator {

@@ -4,10 +4,16 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
 
-use super::large::host;
-use crate::pool::Frozen;
+use crate::card::{Card, Frozen};
+use crate::lanes::Lane;
 use crate::sync::Inside;
+
+/// Gives the host's card and its one lane, once they exist.
+type Find = fn() -> Option<(&'static Card, &'static Lane)>;
+
+static FIND: OnceLock<Find> = OnceLock::new();
 
 thread_local! {
     /// The card's locks, while this thread forks. It needs no destructor, being empty otherwise.
@@ -18,15 +24,20 @@ thread_local! {
 ///
 /// Later handlers run earlier before a fork. So these must come after the inner allocator's, which
 /// would otherwise keep its locks from a thread that needs them to leave the pool.
-pub(super) fn guard() -> bool {
+pub(super) fn guard(find: Find) -> bool {
+    FIND.get_or_init(|| find);
     // SAFETY: the handlers may run at any fork, and the C library drops them if we are unloaded.
     unsafe { libc::pthread_atfork(Some(freeze), Some(thaw), Some(thaw_in_child)) == 0 }
 }
 
+fn host() -> Option<(&'static Card, &'static Lane)> {
+    FIND.get()?()
+}
+
 extern "C" fn freeze() {
     // A thread that is inside, as in a signal handler, would wait for itself.
-    if let (Some(host), Some(_inside)) = (host(), Inside::enter_first()) {
-        FROZEN.set(Some(ManuallyDrop::new(host.card.freeze(&host.lane))));
+    if let (Some((card, lane)), Some(_inside)) = (host(), Inside::enter_first()) {
+        FROZEN.set(Some(ManuallyDrop::new(card.freeze(lane))));
     }
 }
 
@@ -36,7 +47,7 @@ extern "C" fn thaw() {
 
 extern "C" fn thaw_in_child() {
     thaw();
-    if let (Some(host), Some(_inside)) = (host(), Inside::enter_first()) {
-        host.card.forget_observers();
+    if let (Some((card, _)), Some(_inside)) = (host(), Inside::enter_first()) {
+        card.lanes().observers().forget_all();
     }
 }

@@ -8,14 +8,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use super::allocator::Contents;
+use super::Contents;
 use super::deferred::Deferred;
 use super::fork;
 use crate::backend::host::HostBackend;
-use crate::config::Policy;
+use crate::card::Card;
+use crate::config::CardSettings;
 use crate::heap::{ALIGNMENT, Request};
-use crate::hook::route;
-use crate::pool::{Card, Lane, Timeline};
+use crate::lanes::Lane;
+use crate::order::Timeline;
+use crate::runtime::scopes;
 use crate::sync::Inside;
 use crate::{Config, ConfigError, machine};
 
@@ -23,11 +25,11 @@ use crate::{Config, ConfigError, machine};
 /// disabled, or cannot have the addresses.
 static HOST: OnceLock<Result<Option<Host>, ConfigError>> = OnceLock::new();
 
-pub(super) struct Host {
-    pub(super) card: Card,
+struct Host {
+    card: Card,
     /// One for all threads: a freed block is safe for any of them at once, and filling a large
     /// block takes far longer than the lock does.
-    pub(super) lane: Arc<Lane>,
+    lane: Arc<Lane>,
     backend: Arc<HostBackend>,
     deferred: Deferred,
 }
@@ -40,17 +42,19 @@ impl Host {
             .filter(|_| config.enabled && !config.observe_only);
         let Some(backend) = capacity
             .and_then(HostBackend::open)
-            .filter(|_| fork::guard())
+            .filter(|_| fork::guard(|| host().map(|host| (&host.card, &*host.lane))))
         else {
             return Ok(None);
         };
         let backend = Arc::new(backend);
-        let policy = Policy {
+        let settings = CardSettings {
             guard_pages: false,
-            ..config.policy
+            ..config.card
         };
-        let card = Card::new(Card::HOST, Arc::clone(&backend), policy);
-        let lane = card.lane(card.default_pool(), &Timeline::immediate());
+        let card = Card::new(Card::HOST, Arc::clone(&backend), settings);
+        let lane = card
+            .lanes()
+            .open(card.default_pool(), &Timeline::immediate());
         Ok(Some(Self {
             card,
             lane,
@@ -66,7 +70,7 @@ impl Host {
 }
 
 #[inline]
-pub(super) fn host() -> Option<&'static Host> {
+fn host() -> Option<&'static Host> {
     HOST.get()?.as_ref().ok()?.as_ref()
 }
 
@@ -108,7 +112,7 @@ pub(super) fn owns(block: *mut u8) -> bool {
 
 pub(super) fn allocate(layout: Layout, contents: Contents) -> Option<*mut u8> {
     let (size, padding) = (layout.size() as u64, padding(layout));
-    let request = Request::new(size + padding, route::label())?;
+    let request = Request::new(size + padding, scopes::thread_label())?;
     enter(|host| {
         let start = host.card.allocate_quietly(&host.lane, request)?;
         let address = (start + padding) & !(layout.align() as u64 - 1);
@@ -154,7 +158,7 @@ pub(super) unsafe fn resize(block: *mut u8, layout: Layout, size: usize) -> bool
     let start = unsafe { start_of(block, layout) };
     let end = block.addr() as u64 + size as u64;
     let resized = enter(|host| {
-        let request = Request::new(end - start, route::label())?;
+        let request = Request::new(end - start, scopes::thread_label())?;
         let fits = host.card.resize(&host.lane, start, request);
         fits.then(|| host.backend.begin_use(start..end, drop))
     });

@@ -19,6 +19,13 @@ pub(crate) use large::{card, check_settings};
 use crate::MemoryInfo;
 use crate::machine::{self, Machine, ThisMachine};
 
+/// What a new block must hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contents {
+    Anything,
+    Zeros,
+}
+
 /// The host's memory as the kernel counts it, within the process's cgroup, and the pool's part in
 /// it. Zero where the kernel does not say.
 pub(crate) fn memory_info() -> MemoryInfo {

@@ -4,9 +4,9 @@
 
 use std::alloc::Layout;
 
-use super::allocator::Contents;
+use super::Contents;
 use crate::ConfigError;
-use crate::pool::Card;
+use crate::card::Card;
 
 pub(super) fn start() {}
 

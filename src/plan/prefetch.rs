@@ -41,7 +41,7 @@ impl Drop for Prefetcher {
 fn wake(pool: &Pool) {
     for pause in PAUSES_MS {
         thread::sleep(Duration::from_millis(pause));
-        let outcome = pool.card().map(|card| card.try_to_wake(pool.account()));
+        let outcome = pool.card().map(|card| card.try_to_wake(pool.inner()));
         if !matches!(outcome, Ok(Err(SleepError::CardFull { .. }))) {
             return;
         }

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
 
 use super::{Card, Resources, Stage, Step};
-use crate::hook::visit::Visit;
+use crate::card::{self, Probing};
 use crate::install::installed;
-use crate::pool::{self, Trial};
+use crate::runtime::ContextGuard;
 use crate::{Adapter, Device, Error, Location, Status};
 
 /// A lane's last page of small blocks and its last page of large ones are both partly empty.
@@ -21,7 +21,7 @@ impl<A: Adapter> Device<A> {
     /// If it is no CUDA GPU, or the driver fails.
     pub fn gpu_name(&self) -> Result<String, Error> {
         let device = self.cuda_ordinal()?;
-        Ok(installed()?.driver.device_name(device)?)
+        Ok(installed()?.driver().device_name(device)?)
     }
 
     /// What [`Resources::budgets`] needs to know of this device.
@@ -31,7 +31,7 @@ impl<A: Adapter> Device<A> {
     /// If it is no CUDA GPU, or the driver fails.
     pub fn as_card(&self) -> Result<Card, Error> {
         let device = self.cuda_ordinal()?;
-        let (info, driver) = (self.memory_info()?, installed()?.driver);
+        let (info, driver) = (self.memory_info()?, installed()?.driver());
         Ok(Card {
             free: info.available,
             total: info.total,
@@ -49,14 +49,14 @@ impl<A: Adapter> Device<A> {
     pub fn largest_block(&self) -> Result<u64, Error> {
         let probe = Probe::begin(self)?;
         let card = self.as_card()?;
-        let mut bound = card.free + probe.card.census(None).stranded;
+        let mut bound = card.free + probe.card.lanes().breakdown(None).stranded;
         // There the system may end a process that takes too much, rather than refuse it.
         if card.integrated {
             let budgets = Resources::new().disk(0).budgets(&[card]);
             bound = bound.min(budgets.map_or(0, |budgets| budgets.host));
         }
-        let page = probe.card.abilities().granule;
-        let fits = |pages| match probe.visit.allocate_and_free(pages * page) {
+        let page = probe.card.properties().granule;
+        let fits = |pages| match probe.context.allocate_and_free(pages * page) {
             Err(Status::OUT_OF_MEMORY) => Ok(false),
             outcome => outcome.map(|()| true),
         };
@@ -118,7 +118,7 @@ impl<A: Adapter> Device<A> {
             "expected two rising batch sizes"
         );
         let probe = Probe::begin(self)?;
-        let rounding = PARTLY_USED_PAGES * probe.card.abilities().granule;
+        let rounding = PARTLY_USED_PAGES * probe.card.properties().granule;
         let mut sample = |batch| probe.sample(|| work(batch));
         let samples = sample(small).and_then(|low| Ok((low, sample(large)?)));
         Ok(samples.map(|(low, high)| {
@@ -136,7 +136,7 @@ impl<A: Adapter> Device<A> {
     }
 
     /// The card of a GPU that tallow manages, once it has been told of every dropped tensor.
-    pub(super) fn flushed_gpu(&self) -> Result<&'static pool::Card, Error> {
+    pub(super) fn flushed_gpu(&self) -> Result<&'static card::Card, Error> {
         self.cuda_ordinal()?;
         let card = self.flushed();
         card.ok_or_else(|| Error::NotManaged(self.memory_location()))
@@ -156,30 +156,30 @@ struct Sample {
     work: u64,
 }
 
-/// A trial on a framework's device. When it ends, each pool's cache is as large as it was.
+/// Probing on a framework's device. When it ends, each pool's cache is as large as it was.
 struct Probe<'a, A: Adapter> {
     device: &'a Device<A>,
-    card: &'static pool::Card,
-    trial: Trial<'static>,
-    visit: Visit,
+    card: &'static card::Card,
+    probing: Probing<'static>,
+    context: ContextGuard,
 }
 
 impl<'a, A: Adapter> Probe<'a, A> {
     fn begin(device: &'a Device<A>) -> Result<Self, Error> {
         let card = device.flushed_gpu()?;
-        let visit = Visit::new(card.ordinal() as i32)?;
+        let context = ContextGuard::new(card.ordinal() as i32)?;
         Ok(Self {
             device,
             card,
-            trial: card.begin_trial(),
-            visit,
+            probing: Probing::begin(card),
+            context,
         })
     }
 
     fn fits<T, E>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<bool, E> {
         // Where the last try left its pages must not decide this one.
         let _ = self.card.empty(None, 0);
-        let refusals = self.trial.refusals();
+        let failures = self.card.last_resort().failures_in_probes();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let outcome = work();
             // A lazy framework would never compute a result that was dropped first.
@@ -187,7 +187,7 @@ impl<'a, A: Adapter> Probe<'a, A> {
             outcome.map(drop)
         }));
         let flushed = catch_unwind(AssertUnwindSafe(|| A::flush(self.device)));
-        if self.trial.refusals() > refusals {
+        if self.card.last_resort().failures_in_probes() > failures {
             return Ok(false);
         }
         let outcome = outcome.and_then(|outcome| flushed.map(|()| outcome));
@@ -213,14 +213,14 @@ impl<A: Adapter> Drop for Probe<'_, A> {
     fn drop(&mut self) {
         let card = self.card;
         let reserved = |pool| card.stats(Some(pool)).reserved.current;
-        let pools = self.trial.reserved_before();
+        let pools = self.probing.reserved_before();
         let changed: Vec<_> = pools.filter(|&(pool, was)| reserved(pool) != was).collect();
         // A failure only leaves a cache of another size.
         for &(pool, _) in &changed {
             let _ = card.empty(Some(pool), 0);
         }
         for (pool, was) in changed {
-            self.visit
+            self.context
                 .warm(card, pool, was.saturating_sub(reserved(pool)));
         }
     }

@@ -6,7 +6,8 @@ use super::prefetch::Prefetcher;
 use super::sleep::HostStore;
 use super::spill_file::SpillFile;
 use super::{Plan, StagePlan, Tier};
-use crate::pool::{Card, Patience};
+use crate::card::Card;
+use crate::order::Wait;
 use crate::{Adapter, Device, Error, Pool, SleepError};
 
 /// One device's way through a [`Plan`], out and back. `T` is what a stage keeps.
@@ -163,7 +164,7 @@ impl<'a, A: Adapter, T> Run<'a, A, T> {
 
 /// Sleeping data keeps its addresses. Half of the card's are left for gaps and for moving pages.
 fn require_addresses(card: &Card, plan: &Plan) -> Result<(), SleepError> {
-    let abilities = card.abilities();
+    let properties = card.properties();
     let spilled = plan
         .stages
         .iter()
@@ -171,14 +172,14 @@ fn require_addresses(card: &Card, plan: &Plan) -> Result<(), SleepError> {
     let in_pages = |stage: &StagePlan| {
         stage
             .kept
-            .div_ceil(abilities.granule)
-            .saturating_mul(abilities.granule)
+            .div_ceil(properties.granule)
+            .saturating_mul(properties.granule)
     };
     let needed = spilled.map(in_pages).fold(0, u64::saturating_add);
-    match abilities
+    match properties
         .addresses
         .as_ref()
-        .map(|range| (range.end - range.start).max(abilities.spare_addresses) / 2)
+        .map(|range| (range.end - range.start).max(properties.spare_addresses) / 2)
     {
         None if needed > 0 => Err(SleepError::Unsupported),
         Some(available) if needed > available => {
@@ -190,7 +191,7 @@ fn require_addresses(card: &Card, plan: &Plan) -> Result<(), SleepError> {
 
 fn asleep(pool: &Pool) -> u64 {
     pool.card()
-        .map_or(0, |card| card.asleep(Some(pool.account())))
+        .map_or(0, |card| card.asleep(Some(pool.inner())))
 }
 
 /// Holds the cache to the planned peak, which it would otherwise pass to save driver calls.
@@ -201,15 +202,17 @@ struct PlannedLimit {
 
 impl PlannedLimit {
     fn impose(card: &'static Card, plan: &Plan) -> Result<Self, Error> {
-        card.trim(None, 0, Patience::Full)?;
+        card.supply().trim(None, 0, Wait::UntilDone)?;
         let cap = plan.budgets.device_cap.unwrap_or(u64::MAX);
-        let key = card.begin_plan(plan.peak.device, cap);
+        let supply = card.supply();
+        let [limit, cap] = [plan.peak.device, cap].map(|more| supply.taken().saturating_add(more));
+        let key = supply.limit().begin_plan(limit, cap);
         Ok(Self { card, key })
     }
 }
 
 impl Drop for PlannedLimit {
     fn drop(&mut self) {
-        self.card.end_plan(self.key);
+        self.card.supply().limit().end_plan(self.key);
     }
 }

@@ -6,10 +6,9 @@ use std::ops::Range;
 
 use crate::backend::cuda::capture::{self, Capturing};
 use crate::backend::cuda::{Link, Piece, Pinned};
-use crate::hook::contexts;
-use crate::install::installed;
+use crate::card::Store;
 use crate::machine::{Machine, ThisMachine};
-use crate::pool::Store;
+use crate::runtime::Runtime;
 use crate::{Adapter, Device, Pool, SleepError};
 
 impl<A: Adapter> Device<A> {
@@ -79,9 +78,9 @@ impl<A: Adapter> Device<A> {
     ///
     /// See [`SleepError`]. The pool then sleeps on with its contents, and can be woken later.
     pub fn wake(&self, pool: &Pool) -> Result<(), SleepError> {
-        self.lease_of(pool)?;
+        self.open_pool_of(pool)?;
         let card = pool.flushed();
-        card.map_or(Ok(()), |card| card.wake(pool.account()))
+        card.map_or(Ok(()), |card| card.wake(pool.inner()))
     }
 
     /// Puts `pool` to sleep once the device is at rest, with the store that `save` makes.
@@ -90,23 +89,23 @@ impl<A: Adapter> Device<A> {
         pool: &Pool,
         save: impl FnOnce(Link, &[Range<u64>]) -> Result<S, SleepError>,
     ) -> Result<(), SleepError> {
-        self.lease_of(pool)?;
+        self.open_pool_of(pool)?;
         let Ok(card) = self.flushed_gpu() else {
             return Ok(());
         };
-        let runtime = installed()?;
+        let runtime = Runtime::get()?;
         let link = Link {
-            driver: runtime.driver,
-            backend: card.backend(),
+            driver: runtime.driver(),
+            backend: card.supply().pages().backend(),
         };
         if capture::state() == Capturing::Yes {
             return Err(SleepError::InUse);
         }
         link.synchronize()?;
-        for context in contexts::on_device(card.ordinal() as i32) {
+        for context in runtime.contexts().on_device(card.ordinal() as i32) {
             context.synchronize()?;
         }
-        card.sleep(pool.account(), |blocks| Ok(Box::new(save(link, blocks)?)))
+        card.sleep(pool.inner(), |blocks| Ok(Box::new(save(link, blocks)?)))
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::planner::STAGING_BYTES;
 use crate::SleepError;
 use crate::backend::cuda::{Link, Piece, Pinned};
-use crate::pool::Store;
+use crate::card::Store;
 
 pub(super) struct SpillFile {
     link: Link,

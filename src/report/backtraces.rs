@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::{env, ptr};
 
-use crate::pool::{Account, Card, Event, Observer};
-use crate::sync::Mutex;
+use crate::books::Pool;
+use crate::lanes::{Event, Observer};
+use crate::sync::{Mutex, Rank};
 
 /// Code between the program and the driver, by the start of its function's name.
 const PLUMBING: [&str; 9] = [
@@ -32,7 +33,8 @@ const RUNTIME_START: &str = "__rust_begin_short_backtrace";
 /// The innermost frames that are kept of a stack.
 const MAX_FRAMES: usize = 256;
 
-static STACKS: LazyLock<Mutex<Stacks>> = LazyLock::new(Mutex::default);
+static STACKS: LazyLock<Mutex<Stacks>> =
+    LazyLock::new(|| Mutex::new(Rank::Leaf, Stacks::default()));
 
 #[derive(Default)]
 struct Stacks {
@@ -63,7 +65,7 @@ impl Stack {
 pub(super) struct Tracer;
 
 impl Observer for Tracer {
-    fn observe(&self, _: &Card, _: &Account, event: &Event) {
+    fn observe(&self, _: usize, _: &Pool, event: &Event) {
         match event {
             Event::Allocated { block, .. } => {
                 let key = return_addresses();

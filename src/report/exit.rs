@@ -5,15 +5,24 @@
 
 use std::io::Write;
 use std::panic::catch_unwind;
-use std::sync::Once;
+use std::process;
+use std::sync::{Once, OnceLock};
 
 use super::owners::{self, Table};
-use super::{host, recording};
+use super::recording;
+use crate::card::Card;
 use crate::config::Reports;
-use crate::hook::runtime;
+use crate::runtime;
 use crate::shim;
 use crate::sync::Inside;
 use crate::{Bytes, Location};
+
+/// The host's card, and the process that watches it. A forked child does not.
+static HOST: OnceLock<(&'static Card, u32)> = OnceLock::new();
+
+pub(super) fn include_host(card: &'static Card) {
+    HOST.get_or_init(|| (card, process::id()));
+}
 
 pub(super) fn arrange(reports: &Reports) {
     extern "C" fn flush_recording() {
@@ -53,9 +62,10 @@ fn print_live_blocks() {
     }
     let gpus = runtime::watching()
         .into_iter()
-        .flat_map(|runtime| runtime.opened_gpus());
-    let gpus = gpus.map(|gpu| (Location::Cuda(gpu.card.ordinal()), &gpu.card));
-    for (device, card) in gpus.chain(host::watched().map(|card| (Location::Host, card))) {
+        .flat_map(|gpus| gpus.cards());
+    let gpus = gpus.map(|card| (Location::Cuda(card.ordinal()), card));
+    let host = HOST.get().filter(|&&(_, watcher)| watcher == process::id());
+    for (device, card) in gpus.chain(host.map(|&(card, _)| (Location::Host, card))) {
         let owners = owners::on(card);
         let bytes = Bytes(owners.iter().map(|owner| owner.bytes).sum());
         let text = match owners[..] {

@@ -1,17 +1,17 @@
-//! Names for the blocks that a stretch of code allocates. A block holds only a number.
+//! Names for the blocks that a piece of code allocates. A block holds only a number.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Once};
 
-use crate::hook::{choice, route};
-use crate::pool::Card;
-use crate::sync::RwLock;
+use crate::runtime::{self, scopes};
+use crate::sync::{Rank, RwLock};
 
 /// A label is never forgotten, so one that is made for each request must not grow without end.
 const MAX_LABELS: usize = 1 << 16;
 const MAX_PATH_BYTES: usize = 256;
 
-static LABELS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| RwLock::new(vec![Entry::default()]));
+static LABELS: LazyLock<RwLock<Vec<Entry>>> =
+    LazyLock::new(|| RwLock::new(Rank::Leaf, vec![Entry::default()]));
 
 #[derive(Default)]
 struct Entry {
@@ -52,17 +52,17 @@ pub fn with_label<T>(name: &str, work: impl FnOnce() -> T) -> T {
 impl Label {
     /// The calling thread's.
     fn current() -> Self {
-        Self(route::label())
+        Self(scopes::thread_label())
     }
 
-    /// What the calling thread's allocations on `card` get.
-    pub(crate) fn in_force_on(card: &Card) -> Self {
-        Self(choice::label_on(card))
+    /// What the calling thread's allocations on the card with this ordinal get.
+    pub(crate) fn in_force_on(device: usize) -> Self {
+        Self(runtime::label_on(device))
     }
 
     /// Makes it the calling thread's, and returns the one before.
     fn make_current(self) -> Self {
-        Self(route::swap_label(self.0))
+        Self(scopes::swap_thread_label(self.0))
     }
 
     pub(crate) fn child(self, name: &str) -> Self {

@@ -5,8 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::Bytes;
-use crate::pool::{Account, Card, Event, Observer};
-use crate::sync::Mutex;
+use crate::books::Pool;
+use crate::card::Card;
+use crate::lanes::{Event, Observer};
+use crate::sync::{Mutex, Rank};
 
 /// What happened on a device while a closure ran, counted from where things stood before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,13 +29,12 @@ pub(crate) struct Meter {
     counter: Arc<Counter>,
 }
 
-#[derive(Default)]
 struct Counter(Mutex<Usage>);
 
 impl Meter {
     pub(crate) fn start(card: &'static Card) -> Self {
-        let counter = Arc::new(Counter::default());
-        card.add_observer(counter.clone());
+        let counter = Arc::new(Counter(Mutex::new(Rank::Leaf, Usage::default())));
+        card.lanes().observers().add(counter.clone());
         Self { card, counter }
     }
 
@@ -44,12 +45,12 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.card.remove_observer(&*self.counter);
+        self.card.lanes().observers().remove(&*self.counter);
     }
 }
 
 impl Observer for Counter {
-    fn observe(&self, _: &Card, _: &Account, event: &Event) {
+    fn observe(&self, _: usize, _: &Pool, event: &Event) {
         let mut usage = self.0.lock();
         match event {
             Event::Allocated { block, .. } => {

@@ -2,12 +2,11 @@
 
 use metrics::{Unit, counter, describe_counter, describe_gauge, gauge};
 
-use super::Breakdown;
 use crate::Location;
-use crate::pool::Card;
+use crate::card::Card;
 
 pub(crate) fn publish(card: &Card, location: Location) {
-    let (stats, breakdown) = (card.stats(None), Breakdown::of(card));
+    let (stats, breakdown) = (card.stats(None), card.lanes().breakdown(None));
     let device = match location {
         Location::Cuda(ordinal) => [("device", ordinal.to_string())],
         _ => [("device", "cpu".into())],
@@ -23,7 +22,7 @@ pub(crate) fn publish(card: &Card, location: Location) {
 
     bytes(
         "tallow_capacity_bytes",
-        card.abilities().capacity,
+        card.properties().capacity,
         "The card's memory",
     );
     if let Ok(info) = card.memory_info() {

@@ -19,7 +19,7 @@ mod snapshot;
 
 use std::sync::Arc;
 
-use crate::pool::Observer;
+use crate::lanes::Observer;
 use crate::{Config, Error};
 
 pub(crate) use labels::Label;
@@ -29,7 +29,7 @@ pub use measure::Usage;
 pub use out_of_memory::{Cause, OutOfMemory};
 pub use owners::{Owner, Site};
 pub use recording::write_trace;
-pub use snapshot::{Breakdown, Diff, Snapshot};
+pub use snapshot::{Diff, Snapshot};
 
 /// Finds out whether [`start`] would succeed, and leaves no mark.
 pub(crate) fn check(config: &Config) -> Result<(), Error> {

@@ -4,9 +4,10 @@ use std::fmt;
 
 use super::labels::{Label, printable};
 use super::owners::{self, Owner, Table};
-use super::snapshot::{Breakdown, write_row};
-use crate::pool::{Account, Card};
-use crate::{Bytes, Shortage};
+use super::snapshot::write_row;
+use crate::books::Pool;
+use crate::card::Card;
+use crate::{Breakdown, Bytes, Shortage};
 
 /// A context and cuBLAS take up to about this much. More is a sign of another process.
 const USUAL_OVERHEAD: u64 = 1 << 30;
@@ -75,10 +76,10 @@ pub enum Cause {
 
 impl OutOfMemory {
     /// To be called on the thread that made the request, under no lock.
-    pub(super) fn examine(card: &Card, pool: &Account, shortage: &Shortage) -> Self {
+    pub(super) fn examine(card: &Card, pool: &Pool, shortage: &Shortage) -> Self {
         let (total, breakdown, owners) = (
-            card.abilities().capacity,
-            Breakdown::of(card),
+            card.properties().capacity,
+            card.lanes().breakdown(None),
             owners::on(card),
         );
         let direct = owners
@@ -92,11 +93,14 @@ impl OutOfMemory {
         let mut report = Self {
             device: shortage.device,
             requested: shortage.requested,
-            label: Label::in_force_on(card).path().as_deref().map(String::from),
+            label: Label::in_force_on(card.ordinal())
+                .path()
+                .as_deref()
+                .map(String::from),
             pool: pool.name().to_owned(),
             available: shortage.available,
             total,
-            limit: limited(card.limit()),
+            limit: limited(card.supply().limit().bytes()),
             pool_limit: limited(pool.limit()),
             breakdown,
             direct,
@@ -105,7 +109,7 @@ impl OutOfMemory {
             owners,
             cause: Cause::LiveBlocks,
         };
-        report.cause = report.diagnose(card.census(Some(pool)).into());
+        report.cause = report.diagnose(card.lanes().breakdown(Some(pool)));
         report
     }
 

@@ -7,8 +7,8 @@ use std::fmt;
 use super::backtraces::Stack;
 use super::labels::{Label, printable};
 use crate::Bytes;
-use crate::hook::{forward, observe};
-use crate::pool::Card;
+use crate::card::Card;
+use crate::runtime::Runtime;
 
 const DEFAULT_POOL: &str = "default";
 const SHOWN_OWNERS: usize = 10;
@@ -52,14 +52,10 @@ type Amount = (u64, u64);
 
 /// The owners on `card`, largest first. It makes no call to the driver.
 pub(super) fn on(card: &Card) -> Vec<Owner> {
-    let own = card.live_blocks();
-    let own = own
-        .iter()
-        .map(|(pool, _, block)| (Some(pool.name()), *block));
-    let drivers = forward::blocks(card)
-        .into_iter()
-        .chain(observe::blocks(card))
-        .map(|block| (None, block));
+    let own = card.lanes().live_blocks(None);
+    let own = own.iter().map(|(pool, block)| (Some(pool.name()), *block));
+    let drivers = Runtime::if_open().map(|runtime| runtime.driver_blocks().on(card));
+    let drivers = drivers.into_iter().flatten().map(|block| (None, block));
 
     let mut by_stack = BTreeMap::new();
     for (pool, block) in own.chain(drivers) {

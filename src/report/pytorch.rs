@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::Breakdown;
-use crate::pool::Card;
+use crate::card::Card;
 
 /// A key is left out where tallow keeps no such figure, so that none is a made-up zero.
 pub(crate) fn memory_stats(card: &Card) -> BTreeMap<&'static str, u64> {
-    let (stats, breakdown) = (card.stats(None), Breakdown::of(card));
+    let (stats, breakdown) = (card.stats(None), card.lanes().breakdown(None));
     let (allocated, requested, reuse) = (stats.allocated, stats.requested, stats.reuse);
     BTreeMap::from([
         ("requested_bytes.all.current", requested.current),

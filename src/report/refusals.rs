@@ -5,18 +5,23 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::OutOfMemory;
-use crate::pool::{Account, Card, Event, Observer};
-use crate::sync::Mutex;
+use crate::books::Pool;
+use crate::lanes::{Event, Observer};
+use crate::runtime;
+use crate::sync::{Mutex, Rank};
 
 /// Enough for every thread of a busy server to come back for its own.
 const KEPT_REPORTS: usize = 64;
 /// A full server refuses request after request, and one report says it all.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-static LATEST: Mutex<Latest> = Mutex::new(Latest {
-    reports: VecDeque::new(),
-    logged: None,
-});
+static LATEST: Mutex<Latest> = Mutex::new(
+    Rank::Leaf,
+    Latest {
+        reports: VecDeque::new(),
+        logged: None,
+    },
+);
 
 struct Latest {
     /// Newest first, and one for each thread and device.
@@ -41,11 +46,14 @@ pub(crate) fn latest(device: usize) -> Option<OutOfMemory> {
 pub(super) struct Keeper;
 
 impl Observer for Keeper {
-    fn observe(&self, card: &Card, pool: &Account, event: &Event) {
+    fn observe(&self, device: usize, pool: &Pool, event: &Event) {
         let Event::OutOfMemory(shortage) = event else {
             return;
         };
-        let report = OutOfMemory::examine(card, pool, shortage);
+        let Some(gpu) = runtime::watching().and_then(|gpus| gpus.opened(device as i32)) else {
+            return;
+        };
+        let report = OutOfMemory::examine(gpu.card(), pool, shortage);
         let this_thread = thread::current().id();
         let is_due = {
             let mut latest = LATEST.lock();

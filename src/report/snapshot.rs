@@ -3,27 +3,8 @@
 use std::fmt;
 
 use super::owners::{self, Owner, Table};
-use crate::pool::{Card, Census};
-use crate::{Bytes, Stats};
-
-/// Every reserved byte, by what it is doing. The other five add up to `reserved` exactly.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[non_exhaustive]
-pub struct Breakdown {
-    /// The bytes in tallow's pages.
-    pub reserved: u64,
-    /// The bytes that live blocks were asked to have.
-    pub live: u64,
-    /// What live blocks have beyond that, since sizes are rounded up to a multiple of 512.
-    pub rounding: u64,
-    /// Free, but on pages that live blocks use in part. Only blocks that fit the gaps can have it.
-    pub stranded: u64,
-    /// Freed, but another stream or a graph may still be using it.
-    pub waiting: u64,
-    /// In pages that no block uses. They can move to wherever they are needed.
-    pub idle: u64,
-}
+use crate::card::Card;
+use crate::{Breakdown, Bytes, Stats};
 
 /// A device's figures and owners at one moment. It prints as a summary table.
 ///
@@ -58,35 +39,11 @@ pub struct Diff {
     pub shrunk: Vec<Owner>,
 }
 
-impl From<Census> for Breakdown {
-    fn from(census: Census) -> Self {
-        Self {
-            reserved: census.reserved,
-            live: census.requested,
-            rounding: census.rounding,
-            stranded: census.stranded,
-            waiting: census.waiting,
-            idle: census.idle,
-        }
-    }
-}
-
-impl Breakdown {
-    pub(super) fn of(card: &Card) -> Self {
-        card.census(None).into()
-    }
-
-    /// Reserved, and in no live block.
-    pub fn cached(&self) -> u64 {
-        self.stranded + self.waiting + self.idle
-    }
-}
-
 impl Snapshot {
     pub(crate) fn of(card: &Card) -> Self {
         Self {
             stats: card.stats(None),
-            breakdown: Breakdown::of(card),
+            breakdown: card.lanes().breakdown(None),
             owners: owners::on(card),
         }
     }

@@ -156,6 +156,7 @@ impl<'a> Program<'a> {
     }
 
     fn check(&self) {
+        tallow::__private::check_cards();
         let snapshot = self.rig.device.snapshot();
         let (stats, parts) = (snapshot.stats, snapshot.breakdown);
         let used = self.pages();

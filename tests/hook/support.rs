@@ -47,7 +47,7 @@ pub fn hooked(sim: Sim) -> Cuda {
 
 pub fn through_tallow(driver: Cuda) -> Cuda {
     let find = |name: &_| {
-        let entry = tallow::entry_points()
+        let entry = tallow::__private::entry_points()
             .iter()
             .find(|(known, _)| *known == name);
         entry.map(|&(_, address)| address)

@@ -40,7 +40,7 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
         return Ok(Status::Done);
     };
     // The library would find out only when the program first uses CUDA.
-    tallow::check_settings()?;
+    tallow::__private::check_settings()?;
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preload::list()?);
     Err(command.exec()).with_context(|| format!("cannot run `{}`", program.display()))

@@ -28,7 +28,7 @@ fn record(file: &str, settings: &str, program: impl FnOnce(Cuda)) -> PathBuf {
     tallow_sim::isolated_with(Settings::new().cards([GIB]), prepare, |sim| {
         tallow::install().unwrap();
         let entry_point = |name: &_| {
-            let entry = tallow::entry_points()
+            let entry = tallow::__private::entry_points()
                 .iter()
                 .find(|(known, _)| *known == name);
             entry.map(|&(_, address)| address)

@@ -141,7 +141,7 @@ fn linked(name: &CStr) -> Option<usize> {
             [$((stringify!($name), $name as *const () as usize)),*]
         }};
     }
-    let of_driver = tallow::for_each_entry_point!(addresses);
+    let of_driver = tallow::__for_each_entry_point!(addresses);
     let of_runtime = tallow::__for_each_runtime_function!(addresses);
     let found =
         (of_driver.iter().chain(&of_runtime)).find(|(own, _)| own.as_bytes() == name.to_bytes());

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use tallow::{Error, shim};
+use tallow::__private::shim;
+use tallow::Error;
 
 use crate::{logger, settings};
 
@@ -34,7 +35,7 @@ pub fn start() -> Result<&'static EntryPoints, Error> {
     let mut found = match find_or_install() {
         Err(error @ (Error::NoDriver(_) | Error::Unsupported)) => {
             log::error!("tallow could not start: {error}");
-            tallow::entry_points().iter().copied().collect()
+            tallow::__private::entry_points().iter().copied().collect()
         }
         found => found?,
     };
@@ -44,9 +45,9 @@ pub fn start() -> Result<&'static EntryPoints, Error> {
 }
 
 fn find_or_install() -> Result<EntryPoints, Error> {
-    let own = tallow::entry_points();
+    let own = tallow::__private::entry_points();
     if shim::hosted(c"cuMemAllocAsync").is_none() {
-        tallow::install_preloaded()?;
+        tallow::__private::install_preloaded()?;
         if let Err(error) = shim::host(own) {
             // No other copy of tallow can start on such a system, so none needs to find this one.
             log::info!("{error}");

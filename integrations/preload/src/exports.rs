@@ -14,4 +14,4 @@ macro_rules! export {
     )*};
 }
 
-tallow::for_each_entry_point!(export);
+tallow::__for_each_entry_point!(export);

@@ -4,7 +4,8 @@
 
 use std::io::Write;
 
-use tallow::{Error, shim};
+use tallow::__private::shim;
+use tallow::Error;
 
 /// As for any other mistake on `tallow`'s command line.
 const EXIT_STATUS: i32 = 2;
@@ -31,7 +32,7 @@ extern "C" fn check_before_main() {
             .contains(env!("CARGO_CRATE_NAME"));
         if is_preloaded
             && shim::is_driver_loaded_directly()
-            && let Err(error) = tallow::check_settings()
+            && let Err(error) = tallow::__private::check_settings()
         {
             refuse(&error);
         }

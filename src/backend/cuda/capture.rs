@@ -16,17 +16,17 @@ use cudarc::driver::sys::{
     CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
-use super::context::undo;
+use super::driver::undo;
 use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
-use crate::sync::RwLock;
+use crate::sync::{Rank, RwLock};
 
 const NOT_CAPTURING: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
 /// How long the driver is given to run a destructor on its own thread.
 const DESTRUCTOR_DELAY: Duration = Duration::from_millis(100);
 
 /// How many captures are known to be under way.
-static CAPTURES: RwLock<usize> = RwLock::new(0);
+static CAPTURES: RwLock<usize> = RwLock::new(Rank::CaptureCount, 0);
 static EXPECTS_UNSEEN: AtomicBool = AtomicBool::new(false);
 /// How many graphs have a fence that has not passed.
 static FENCED_GRAPHS: AtomicUsize = AtomicUsize::new(0);

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::CUevent_flags;
 
 use super::capture::{self, Capturing, Relaxed};
+use super::driver::undo;
 use super::gate::{Pass, Purpose};
-use super::memory::Primary;
+use super::primary::Primary;
 use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
 use crate::safeguard::Safeguard;
 use crate::shim;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank, assert_no_lock_is_held};
 
 /// How often a wait with a limit looks for itself, in case its thread could not start.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -50,7 +51,7 @@ impl Context {
             device,
             is_primary: primary.is_some_and(|primary| primary.context == handle),
             ended: AtomicBool::new(false),
-            spare_events: Mutex::default(),
+            spare_events: Mutex::new(Rank::Leaf, Vec::new()),
         })
     }
 
@@ -109,6 +110,7 @@ impl Context {
 
     /// Like [`Self::run`], for a call that waits for the device. It holds up no release.
     fn wait(&self, call: impl FnOnce() -> Outcome) -> Outcome {
+        assert_no_lock_is_held();
         let _hold = self.run(|| {
             let retained = (self.is_primary).then(|| Primary::retain(self.driver, self.device));
             let retained = retained.transpose()?.map(Primary::without_pass);
@@ -201,14 +203,6 @@ impl Drop for Current {
             // SAFETY: this undoes our own push.
             undo(|| output(|out| unsafe { driver.cuCtxPopCurrent_v2(out) }).map(drop));
         }
-    }
-}
-
-/// Restores something that belongs to the program. Nobody can be told of a failure, so it is
-/// worth a second try.
-pub(super) fn undo(call: impl Fn() -> Outcome) {
-    if let Err(status) = call().or_else(|_| call()) {
-        log::debug!("could not restore the thread's CUDA state: {status}");
     }
 }
 

@@ -78,14 +78,11 @@ driver_functions! {
     fn cuCtxGetId(context: usize, id: *mut u64);
     fn cuCtxPushCurrent_v2(context: usize);
     fn cuCtxPopCurrent_v2(context: *mut usize);
-    fn cuCtxEnablePeerAccess(peer: usize, flags: u32);
     fn cuCtxFromGreenCtx(context: *mut usize, green: usize);
     fn cuCtxSynchronize();
     fn cuCtxRecordEvent(context: usize, event: usize);
 
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
-    fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
-    fn cuMemFree_v2(address: u64);
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize);
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: usize, stream: usize);
     fn cuMemFreeAsync(address: u64, stream: usize);
@@ -102,8 +99,6 @@ driver_functions! {
     fn cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32);
     fn cuMemPoolTrimTo(pool: usize, keep: usize);
     fn cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut c_void);
-    fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: *mut c_void);
-    fn cuMemPoolSetAccess(pool: usize, changes: *const Access, count: usize);
 
     fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const CUmemAllocationProp, option: u32);
     fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, hint: u64, flags: u64);
@@ -127,7 +122,6 @@ driver_functions! {
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
     fn cuStreamIsCapturing(stream: usize, status: *mut u32);
-    fn cuStreamEndCapture(stream: usize, graph: *mut usize);
     fn cuStreamGetCaptureInfo_v2(
         stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: *mut usize, count: *mut usize,
     );
@@ -144,6 +138,14 @@ pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Outcome) -> Outcom
     let mut value = T::default();
     call(&raw mut value)?;
     Ok(value)
+}
+
+/// Restores something that belongs to the program. Nobody can be told of a failure, so it is
+/// worth a second try.
+pub(super) fn undo(call: impl Fn() -> Outcome) {
+    if let Err(status) = call().or_else(|_| call()) {
+        log::debug!("could not restore the thread's CUDA state: {status}");
+    }
 }
 
 /// Questions that are safe to ask with any argument.

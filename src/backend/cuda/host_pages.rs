@@ -8,7 +8,7 @@ use std::ops::Range;
 use cudarc::driver::sys::{CUmemAllocationProp, CUmemAllocationType};
 
 use super::{CudaBackend, Driver, output};
-use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
+use crate::backend::{Backend, Handle, Memory, Outcome, Properties, Status};
 
 /// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which came with CUDA 12.2, and the node that every host has.
 const FIRST_NUMA_NODE: [i32; 2] = [3, 0];
@@ -17,24 +17,24 @@ const FIRST_NUMA_NODE: [i32; 2] = [3, 0];
 pub(crate) struct HostPages {
     driver: &'static Driver,
     card: CudaBackend,
-    abilities: Abilities,
+    properties: Properties,
 }
 
 impl HostPages {
     /// Fails unless the driver can make such a page.
     pub(crate) fn open(driver: &'static Driver, device: i32, capacity: u64) -> Outcome<Self> {
         let card = CudaBackend::open(driver, device)?;
-        let abilities = Abilities {
+        let properties = Properties {
             capacity,
             shares_host_memory: false,
-            ..card.abilities().clone()
+            ..card.properties().clone()
         };
-        let granule = abilities.granule;
-        abilities.addresses.as_ref().ok_or(Status::NOT_SUPPORTED)?;
+        let granule = properties.granule;
+        properties.addresses.as_ref().ok_or(Status::NOT_SUPPORTED)?;
         let pages = Self {
             driver,
             card,
-            abilities,
+            properties,
         };
         let memory = pages.enter()?;
         memory.release(memory.create(granule)?, granule)?;
@@ -44,8 +44,8 @@ impl HostPages {
 }
 
 impl Backend for HostPages {
-    fn abilities(&self) -> &Abilities {
-        &self.abilities
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {

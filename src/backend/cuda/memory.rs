@@ -7,11 +7,12 @@ use std::ops::Range;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstream_flags};
 
 use super::capture::Relaxed;
-use super::context::{Current, undo};
-use super::gate::{Pass, Purpose};
+use super::context::Current;
+use super::driver::undo;
 use super::page_kind::PageKind;
+use super::primary::Primary;
 use super::{Access, Driver, output, peers, pools};
-use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
+use crate::backend::{Backend, Handle, Memory, Outcome, Properties, Status};
 use crate::heap::MAX_BYTES;
 use crate::machine::{self, Machine, ThisMachine};
 
@@ -29,7 +30,7 @@ const ADDRESSES_NEEDED: u64 = 256 << 20;
 pub(crate) struct CudaBackend {
     driver: &'static Driver,
     device: i32,
-    abilities: Abilities,
+    properties: Properties,
     kind: PageKind,
     /// The card has all of the host's memory, so the host knows best how much is free.
     has_whole_host: bool,
@@ -45,7 +46,7 @@ impl CudaBackend {
         let mut backend = Self {
             driver,
             device,
-            abilities: Abilities {
+            properties: Properties {
                 spare_addresses: 0,
                 shares_host_memory: is_integrated,
                 has_aliases: true,
@@ -59,7 +60,7 @@ impl CudaBackend {
         };
         let reserved = backend.bind()?.reserve_addresses();
         match reserved {
-            Ok(abilities) => backend.abilities = abilities,
+            Ok(properties) => backend.properties = properties,
             Err(status @ (Status::NOT_SUPPORTED | Status::OUT_OF_MEMORY)) => log::warn!(
                 "GPU {device} has no usable virtual memory ({status}): tallow caches the \
                  driver's allocations there, and cannot defragment"
@@ -71,7 +72,7 @@ impl CudaBackend {
 
     /// Has all pages made so that NCCL can register them, as far as the card really allows that.
     pub(crate) fn make_registrable(&mut self) -> Outcome {
-        let Some(addresses) = self.abilities.addresses.clone() else {
+        let Some(addresses) = self.properties.addresses.clone() else {
             // The driver decides what its own allocations allow.
             return Ok(());
         };
@@ -95,7 +96,7 @@ impl CudaBackend {
 
     /// Opens the card's pages to every GPU that can really map them. It has none yet.
     pub(crate) fn admit_peers(&self) -> Outcome {
-        let Some(addresses) = &self.abilities.addresses else {
+        let Some(addresses) = &self.properties.addresses else {
             return Ok(());
         };
         let (driver, device) = (self.driver, self.device);
@@ -140,8 +141,8 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
-    fn abilities(&self) -> &Abilities {
-        &self.abilities
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {
@@ -152,48 +153,6 @@ impl Backend for CudaBackend {
         let _bound = self.bind()?;
         pools::trim_all(self.driver, self.device)?;
         pools::spare_bytes(self.driver, self.device)
-    }
-}
-
-/// A hold on a device's primary context. tallow keeps none, so that the program can end it.
-pub(super) struct Primary {
-    driver: &'static Driver,
-    device: i32,
-    pub(super) context: usize,
-    /// Keeps this hold from being left as the last.
-    pass: Option<Pass>,
-}
-
-impl Primary {
-    pub(super) fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
-        let pass = Some(Pass::new(device, Purpose::Calls)?);
-        // SAFETY: the call writes only to its output.
-        let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
-        Ok(Self {
-            driver,
-            device,
-            context,
-            pass,
-        })
-    }
-
-    /// Lets the program release its own holds meanwhile.
-    pub(super) fn without_pass(mut self) -> Self {
-        self.pass = None;
-        self
-    }
-
-    /// Like [`Self::retain`], without starting the context.
-    pub(super) fn if_active(driver: &'static Driver, device: i32) -> Outcome<Option<Self>> {
-        let is_active = driver.primary_context_is_active(device)?;
-        is_active.then(|| Self::retain(driver, device)).transpose()
-    }
-}
-
-impl Drop for Primary {
-    fn drop(&mut self) {
-        // SAFETY: this undoes our own retain.
-        undo(|| unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) });
     }
 }
 
@@ -211,7 +170,7 @@ impl Bound<'_> {
     }
 
     fn can_map(&self) -> bool {
-        self.backend.abilities.addresses.is_some()
+        self.backend.properties.can_map()
     }
 
     /// Makes `call` on a stream of its own, and waits for that alone. Pages that cannot be mapped
@@ -233,7 +192,7 @@ impl Bound<'_> {
 
     /// Takes one page through its whole life, since under WSL2 only the last step fails.
     fn try_a_page(&self, address: u64) -> Outcome {
-        let size = self.backend.abilities.granule;
+        let size = self.backend.properties.granule;
         let (page, home) = (self.create(size)?, address..address + size);
         let used = self.map(page, home.clone()).and_then(|()| {
             let granted = self.grant(home.clone());
@@ -242,8 +201,8 @@ impl Bound<'_> {
         self.release(page, size).and(used)
     }
 
-    /// The card's abilities, with its granule and its first addresses.
-    fn reserve_addresses(&self) -> Outcome<Abilities> {
+    /// The card's properties, with its granule and its first addresses.
+    fn reserve_addresses(&self) -> Outcome<Properties> {
         let (driver, device) = (self.driver(), self.backend.device);
         let support = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
         if !driver.device_has(device, support)? {
@@ -255,7 +214,7 @@ impl Bound<'_> {
             output(|out| unsafe { driver.cuMemGetAllocationGranularity(out, kind.as_ptr(), 0) })?;
         let granule = USUAL_GRANULE.next_multiple_of(least.max(1) as u64);
 
-        let capacity = self.backend.abilities.capacity;
+        let capacity = self.backend.properties.capacity;
         let wanted = capacity
             .saturating_mul(ADDRESSES_PER_BYTE)
             .clamp(ADDRESSES_WANTED.start, ADDRESSES_WANTED.end)
@@ -281,11 +240,11 @@ impl Bound<'_> {
             log::info!("GPU {device} rations addresses: tallow takes them as it needs them");
             (ADDRESSES_NEEDED, most)
         };
-        Ok(Abilities {
+        Ok(Properties {
             granule,
             addresses: Some(self.reserve_aligned(first, granule)?),
             spare_addresses,
-            ..self.backend.abilities.clone()
+            ..self.backend.properties.clone()
         })
     }
 
@@ -365,7 +324,7 @@ impl Memory for Bound<'_> {
     }
 
     fn reserve(&self, size: u64) -> Outcome<Range<u64>> {
-        self.reserve_aligned(size, self.backend.abilities.granule)
+        self.reserve_aligned(size, self.backend.properties.granule)
     }
 
     fn unreserve(&self, range: Range<u64>) -> Outcome {

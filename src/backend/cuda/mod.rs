@@ -6,10 +6,12 @@ mod driver;
 pub(crate) mod gate;
 mod host_pages;
 mod memory;
+mod named_stream;
 mod page_kind;
 pub(crate) mod peers;
 mod pinned;
 pub(crate) mod pools;
+mod primary;
 mod stream;
 mod transfer;
 
@@ -17,9 +19,10 @@ pub(crate) use context::Context;
 pub(crate) use driver::{Driver, output};
 pub(crate) use host_pages::HostPages;
 pub(crate) use memory::CudaBackend;
+pub(crate) use named_stream::NamedStream;
 pub(crate) use page_kind::Access;
 pub(crate) use pinned::PinnedBackend;
-pub(crate) use stream::CudaStream;
+pub(crate) use stream::{CudaStream, this_thread};
 pub(crate) use transfer::{Link, Piece, Pinned};
 
 pub(crate) const MAX_DEVICES: usize = 64;

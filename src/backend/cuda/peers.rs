@@ -5,10 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::backend::Outcome;
-use crate::sync::RwLock;
+use crate::sync::{Rank, RwLock};
 
 /// By the card's ordinal. A program may ask before the card is first used.
-static PEERS: RwLock<BTreeMap<i32, BTreeSet<i32>>> = RwLock::new(BTreeMap::new());
+static PEERS: RwLock<BTreeMap<i32, BTreeSet<i32>>> = RwLock::new(Rank::Leaf, BTreeMap::new());
 
 pub(crate) fn of(device: i32) -> BTreeSet<i32> {
     PEERS.read().get(&device).cloned().unwrap_or_default()

@@ -11,10 +11,11 @@ use std::ptr;
 use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 
 use super::capture::Relaxed;
-use super::context::{Current, undo};
-use super::memory::Primary;
+use super::context::Current;
+use super::driver::undo;
+use super::primary::Primary;
 use super::{Driver, output};
-use crate::backend::{Abilities, Backend, Handle, Memory, Outcome, Status};
+use crate::backend::{Backend, Handle, Memory, Outcome, Properties, Status};
 
 /// The host's large page.
 const GRANULE: u64 = 2 << 20;
@@ -22,7 +23,7 @@ const GRANULE: u64 = 2 << 20;
 pub(crate) struct PinnedBackend {
     driver: &'static Driver,
     device: i32,
-    abilities: Abilities,
+    properties: Properties,
 }
 
 impl PinnedBackend {
@@ -31,7 +32,7 @@ impl PinnedBackend {
         Self {
             driver,
             device,
-            abilities: Abilities {
+            properties: Properties {
                 capacity,
                 granule: GRANULE,
                 addresses: None,
@@ -61,8 +62,8 @@ impl PinnedBackend {
 }
 
 impl Backend for PinnedBackend {
-    fn abilities(&self) -> &Abilities {
-        &self.abilities
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {

@@ -8,10 +8,10 @@ use cudarc::driver::sys::CUmemPool_attribute as Attribute;
 
 use super::Driver;
 use crate::backend::Outcome;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 /// The device of each pool that the program has created.
-static CREATED: Mutex<BTreeMap<usize, i32>> = Mutex::new(BTreeMap::new());
+static CREATED: Mutex<BTreeMap<usize, i32>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 
 pub(crate) fn note_created(pool: usize, device: i32) {
     CREATED.lock().insert(pool, device);

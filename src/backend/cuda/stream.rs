@@ -119,7 +119,7 @@ impl Stream for CudaStream {
         })
     }
 
-    fn is_private(&self) -> bool {
+    fn is_default(&self) -> bool {
         self.handle <= PER_THREAD_STREAM
     }
 
@@ -133,7 +133,7 @@ impl Stream for CudaStream {
 }
 
 /// A number that no other thread ever has. Unlike the standard one it outlasts all destructors.
-fn this_thread() -> u64 {
+pub(crate) fn this_thread() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     thread_local! {
         static NUMBER: Cell<u64> = const { Cell::new(0) };

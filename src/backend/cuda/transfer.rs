@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUstream_flags};
 
-use super::context::undo;
+use super::driver::undo;
 use super::{Driver, LEGACY_STREAM, capture, output};
 use crate::backend::{Backend, Memory, Outcome, Status};
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{Abilities, Backend, Handle, Memory, Outcome, Status};
+use super::{Backend, Handle, Memory, Outcome, Properties, Status};
 use kernel::{Access, Reservation};
 use wear::Wear;
 
@@ -23,7 +23,7 @@ const ADDRESSES_PER_BYTE: u64 = 8;
 const MAX_ADDRESSES: u64 = 8 << 40;
 
 pub(crate) struct HostBackend {
-    abilities: Abilities,
+    properties: Properties,
     reservation: Reservation,
     wear: Wear,
     /// A failed call may have let somebody else into the reservation, so nothing more is mapped.
@@ -37,7 +37,7 @@ impl HostBackend {
         let length = length.min(MAX_ADDRESSES).next_multiple_of(GRANULE);
         let reservation = Reservation::new(length, GRANULE)?;
         Some(Self {
-            abilities: Abilities {
+            properties: Properties {
                 capacity,
                 granule: GRANULE,
                 addresses: Some(reservation.range()),
@@ -80,8 +80,8 @@ impl HostBackend {
 }
 
 impl Backend for Arc<HostBackend> {
-    fn abilities(&self) -> &Abilities {
-        &self.abilities
+    fn properties(&self) -> &Properties {
+        &self.properties
     }
 
     fn enter(&self) -> Outcome<Box<dyn Memory + '_>> {

@@ -17,9 +17,11 @@ use std::time::{Duration, Instant};
 use super::Label;
 use super::backtraces::Stack;
 use crate::Error;
+use crate::books::Pool;
+use crate::card::Card;
 use crate::config::Reports;
-use crate::pool::{Account, Card, Event, Observer};
-use crate::sync::Mutex;
+use crate::lanes::{Event, Observer};
+use crate::sync::{Mutex, Rank};
 use destination::Destination;
 use format::{Entry, Owner, Row, Writer};
 use ring::Ring;
@@ -79,7 +81,7 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
         destination,
         start: Instant::now(),
         process: process::id().into(),
-        state: Mutex::new(state),
+        state: Mutex::new(Rank::Recorder, state),
     };
     Ok(Some(RECORDER.get_or_init(|| Arc::new(recorder)).clone()))
 }
@@ -148,13 +150,13 @@ enum Sink {
 }
 
 impl Observer for Recorder {
-    fn observe(&self, card: &Card, pool: &Account, event: &Event) {
+    fn observe(&self, device: usize, pool: &Pool, event: &Event) {
         let mut state = self.state.lock();
-        let Some(entry) = state.entry(card, pool, event) else {
+        let Some(entry) = state.entry(device, pool, event) else {
             return;
         };
         let row = Row {
-            device: card.ordinal(),
+            device,
             time_us: self.start.elapsed().as_micros() as u64,
             entry,
         };
@@ -164,7 +166,7 @@ impl Observer for Recorder {
             }
             drop(state);
             // On the host, the logger may be what is allocating. The exit reports it instead.
-            if !card.is_host() {
+            if device != Card::HOST {
                 log::error!("{}", self.destination.error(&error));
             }
         }
@@ -172,7 +174,7 @@ impl Observer for Recorder {
 }
 
 impl State {
-    fn entry(&mut self, card: &Card, pool: &Account, event: &Event) -> Option<Entry> {
+    fn entry(&mut self, device: usize, pool: &Pool, event: &Event) -> Option<Entry> {
         Some(match *event {
             Event::Allocated { block, stream } => {
                 self.next_id += 1;
@@ -182,12 +184,7 @@ impl State {
                     bytes: block.requested,
                     stream,
                     address: block.address,
-                    owner: self.owner(
-                        card,
-                        pool,
-                        Label(block.label),
-                        Stack::of_block(block.address),
-                    ),
+                    owner: self.owner(pool, Label(block.label), Stack::of_block(block.address)),
                 }
             }
             Event::Freed { block, stream } => Entry::Free {
@@ -200,19 +197,13 @@ impl State {
             Event::OutOfMemory(shortage) => Entry::OutOfMemory {
                 bytes: shortage.requested,
                 available: shortage.available,
-                owner: self.owner(card, pool, Label::in_force_on(card), None),
+                owner: self.owner(pool, Label::in_force_on(device), None),
             },
         })
     }
 
-    fn owner(
-        &mut self,
-        card: &Card,
-        pool: &Account,
-        label: Label,
-        stack: Option<Arc<Stack>>,
-    ) -> Owner {
-        let is_named = pool.id() != card.default_pool().id();
+    fn owner(&mut self, pool: &Pool, label: Label, stack: Option<Arc<Stack>>) -> Owner {
+        let is_named = !pool.is_default();
         let pool = is_named.then(|| match self.pools.get(pool.name()) {
             Some(name) => Arc::clone(name),
             None => Arc::clone(

@@ -81,9 +81,9 @@ fn a_context_that_ends_through_the_runtimes_functions_gives_its_memory_back() {
     // SAFETY: each takes a device's ordinal, or nothing.
     let endings: [fn() -> u32; 3] = unsafe {
         [
-            || tallow::entries::cuDevicePrimaryCtxReset(0),
-            || tallow::entries::cuDevicePrimaryCtxRelease(0),
-            || tallow::entries::cudaDeviceReset(),
+            || tallow::__private::entries::cuDevicePrimaryCtxReset(0),
+            || tallow::__private::entries::cuDevicePrimaryCtxRelease(0),
+            || tallow::__private::entries::cudaDeviceReset(),
         ]
     };
     for end in endings {
@@ -160,7 +160,10 @@ fn a_stream_that_the_linked_runtime_destroys_is_not_used_again() {
         let stream = rig.stream();
         (0..3).for_each(|_| rig.use_and_free(stream, 512));
         // SAFETY: the stream is ours.
-        assert_eq!(unsafe { tallow::entries::cudaStreamDestroy(stream.0) }, 0);
+        assert_eq!(
+            unsafe { tallow::__private::entries::cudaStreamDestroy(stream.0) },
+            0
+        );
         rig.assert_nothing_is_left();
     });
 }

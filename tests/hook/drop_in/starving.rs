@@ -75,11 +75,11 @@ fn the_linked_runtime_gets_the_idle_pages_and_keeps_no_stale_error() {
         // SAFETY: each call writes only to its outputs, and the last takes no arguments.
         unsafe {
             assert_eq!(
-                tallow::entries::cudaMemGetInfo(&raw mut free, &raw mut total),
+                tallow::__private::entries::cudaMemGetInfo(&raw mut free, &raw mut total),
                 0
             );
             assert_eq!(
-                tallow::entries::cudaMalloc((&raw mut address).addr(), free),
+                tallow::__private::entries::cudaMalloc((&raw mut address).addr(), free),
                 0
             );
             let last_error = rig.cuda.symbol(c"cudaGetLastError").unwrap();

@@ -12,24 +12,12 @@ use super::imports::{Imports, Names, sources_under};
 use crate::project::Project;
 
 const CRATES: [&str; 2] = ["src", "cli/src"];
-/// Folders that still have cycles, and whose files are left out.
-const UNCHECKED: &[&str] = &[
-    "src/backend",
-    "src/hook",
-    "src/host",
-    "src/pool",
-    "src/report",
-];
 
 pub fn check(project: &Project) -> anyhow::Result<()> {
     let mut faults = Vec::new();
     for root in CRATES {
         let sources = sources_under(&project.shell, root)?;
-        let is_checked = |file: &Path| {
-            let file = Path::new(root).join(file);
-            !UNCHECKED.iter().any(|folder| file.starts_with(folder))
-        };
-        let cycles = Crate::new(sources).cycles(is_checked);
+        let cycles = Crate::new(sources).cycles();
         faults.extend(cycles.iter().map(|cycle| format!("in {root}: {cycle}")));
     }
     ensure!(faults.is_empty(), "import cycles:\n{}", faults.join("\n"));
@@ -46,9 +34,8 @@ impl Crate {
     }
 
     /// The shortest cycle through each file that is in one.
-    fn cycles(&self, is_checked: impl Fn(&Path) -> bool) -> BTreeSet<String> {
-        let checked = self.0.iter().filter(|(_, (file, _))| is_checked(file));
-        let graph: Graph = checked
+    fn cycles(&self) -> BTreeSet<String> {
+        let graph: Graph = (self.0.iter())
             .map(|(module, (file, imports))| {
                 let sources = (imports.paths()).filter_map(|path| self.source_of(module, path));
                 let others = sources.filter(|source| !module.starts_with(source));
@@ -123,7 +110,7 @@ mod tests {
 
     fn cycles(files: &[(&str, &str)]) -> Vec<String> {
         let parse = |&(file, text): &(&str, &str)| (file.into(), Imports::of(text).unwrap());
-        let cycles = Crate::new(files.iter().map(parse).collect()).cycles(|_| true);
+        let cycles = Crate::new(files.iter().map(parse).collect()).cycles();
         cycles.into_iter().collect()
     }
 

@@ -37,7 +37,7 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     each_part("test", &args.parts, |part| match part {
         Part::Core => Ok(cmd!(shell, "cargo test").args(core_packages()).run()?),
         Part::Model => {
-            let test = cmd!(shell, "cargo test --package=tallow --lib pool::model");
+            let test = cmd!(shell, "cargo test --package=tallow --lib ::model::");
             let test = test.env("CARGO_TARGET_DIR", project.target.join("model"));
             Ok(test.env("RUSTFLAGS", "--cfg shuttle").run()?)
         }

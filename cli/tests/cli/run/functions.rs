@@ -119,7 +119,7 @@ fn every_function_that_cudarc_declares_is_sorted_once() {
 fn the_entry_points_are_every_form_of_the_hooked_functions() {
     let hooked = forms().into_iter().filter(|form| form.is_hooked);
     let hooked: BTreeSet<_> = hooked.map(|form| form.symbol).collect();
-    let entries = tallow::entry_points()
+    let entries = tallow::__private::entry_points()
         .iter()
         .map(|(name, _)| name.to_str().unwrap());
     let entries = entries.filter(|name| !name.starts_with("cuda"));

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, CString, c_char};
 use std::mem::transmute;
 
-use tallow::shim::loaded_symbol;
+use tallow::__private::shim::loaded_symbol;
 
 const CXX_LIBRARY: &CStr = c"libstdc++.so.6";
 /// A lookup in it also finds what `libc10.so` defines.

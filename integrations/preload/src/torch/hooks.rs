@@ -8,7 +8,7 @@ use std::mem::transmute;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
-use tallow::shim::loaded_symbol;
+use tallow::__private::shim::loaded_symbol;
 
 use super::exception::{TABLE_HEADER_BYTES, TORCH_LIBRARY};
 use super::{record_stream, reset};

@@ -1,0 +1,149 @@
+//! What happens when a lane has no free block for a request: a ladder, cheapest rung first.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+
+use super::Card;
+use super::gather::{Gatherer, Reach};
+use crate::backend::{Outcome, Status};
+use crate::heap::Request;
+use crate::lanes::Lane;
+use crate::order::Wait;
+
+/// Why a request was not served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    OutOfMemory,
+    /// There may be memory, but tallow cannot use it. The driver's own allocator may do better.
+    LeftToDriver(Status),
+}
+
+/// What a rung comes to: it ends the climb with a block or a failure, or the next rung is tried.
+type Rung = ControlFlow<Result<u64, Failure>>;
+
+/// A block for the lane's stream, which must be the caller's.
+pub(super) fn climb(card: &Card, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
+    let limit = card.supply.limit().bytes().min(lane.pool().limit());
+    if request.size() > card.properties().capacity.min(limit) {
+        return Err(Failure::OutOfMemory);
+    }
+    let miss = Miss {
+        card,
+        lane,
+        request,
+    };
+    let mut waits = Wait::BEFORE_FAILING.into_iter();
+    loop {
+        if let Break(result) = miss.ladder(waits.next()) {
+            return result;
+        }
+    }
+}
+
+struct Miss<'a> {
+    card: &'a Card,
+    lane: &'a Arc<Lane>,
+    request: Request,
+}
+
+impl Miss<'_> {
+    /// The rungs are numbered as in docs/architecture.md. Whatever needs no wait comes first, since
+    /// the work that is waited for may itself be waiting for this stream.
+    fn ladder(&self, last_wait: Option<Wait>) -> Rung {
+        let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
+        let search = || found(lanes.search(lane, lane.lock(), request, request.zone()));
+        if self.card.has_guard_pages {
+            self.guarded_page()?;
+            return self.start_afresh(last_wait);
+        }
+
+        // 1. The lane's own blocks, with those whose other users have finished.
+        lane.collect_for_own_use();
+        search()?;
+
+        // 2. Finished idle pages that lie in a row already.
+        let mut pages = Gatherer::new(self.card, lane);
+        tried(pages.gather(request, Reach::InPlace))?;
+
+        // 3. New pages and moved ones, leaving the headroom free.
+        tried(pages.prepare(request.size()).map(|()| None))?;
+        tried(pages.gather(request, Reach::AboveHeadroom))?;
+
+        if self.card.properties().can_map() {
+            lanes.pass_waiting_pages_on(lane);
+        }
+        loop {
+            // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
+            search()?;
+            tried(pages.gather(request, Reach::WholeCard))?;
+            found(lanes.borrow(lane, request, false))?;
+
+            // 5. The lane's own blocks that other streams have freed, behind a wait on the device.
+            if !(self.is_worth_waiting_for_own() && lane.collect_by_waiting(request.size())) {
+                break;
+            }
+        }
+
+        // 6. Other lanes' pages and blocks, behind a wait on the device.
+        tried(pages.gather(request, Reach::Unfinished))?;
+        found(lanes.borrow(lane, request, true))?;
+        drop(pages);
+
+        // 7. Release every idle page, at last behind a wait on the host, and climb again.
+        self.start_afresh(last_wait)
+    }
+
+    fn guarded_page(&self) -> Rung {
+        // What stays is tried again next time.
+        let _ = self.card.supply.trim(None, 0, Wait::Never);
+        tried(Gatherer::new(self.card, self.lane).guarded_page(self.request))
+    }
+
+    /// Whether the lane's waiting blocks may be enough, or nothing else can be.
+    fn is_worth_waiting_for_own(&self) -> bool {
+        let (supply, size) = (&self.card.supply, self.request.size());
+        let free = supply.free_bytes().unwrap_or(0);
+        size <= self.lane.cached().saturating_add(free)
+            || size > supply.available_to(self.lane.pool())
+    }
+
+    /// Idle pages can be of the wrong size, in the wrong pool, or behind a fence that only the host
+    /// can wait for. Once they are released, they can be made anew as they are needed.
+    fn start_afresh(&self, wait: Option<Wait>) -> Rung {
+        let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
+        let can_map = self.card.properties().can_map();
+        let left_to_driver = Break(Err(Failure::LeftToDriver(Status::OUT_OF_MEMORY)));
+        if wait.is_some() {
+            // Without tallow, what is idle in the driver's pools would have served the request.
+            let queued = supply.pages().backend().empty_other_caches().unwrap_or(0);
+            // Only the driver can order a stream behind the frees that are queued in its own pool.
+            let may_help = can_map && queued > 0 && pool.limit() == u64::MAX;
+            if may_help && size <= queued + supply.available_to(pool) {
+                return left_to_driver;
+            }
+        }
+        match (supply.could_ever_fit(pool, size), wait) {
+            (true, Some(wait)) => {
+                supply.start_afresh(pool, wait);
+                Continue(())
+            }
+            (true, None) if can_map && supply.mapper().find_addresses(size).is_none() => {
+                left_to_driver
+            }
+            _ => Break(Err(Failure::OutOfMemory)),
+        }
+    }
+}
+
+fn found(block: Option<u64>) -> Rung {
+    block.map_or(Continue(()), |address| Break(Ok(address)))
+}
+
+/// If the driver has run out of memory, a later rung may still succeed.
+fn tried(outcome: Outcome<Option<u64>>) -> Rung {
+    match outcome {
+        Ok(block) => found(block),
+        Err(Status::OUT_OF_MEMORY) => Continue(()),
+        Err(status) => Break(Err(Failure::LeftToDriver(status))),
+    }
+}

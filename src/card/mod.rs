@@ -1,0 +1,344 @@
+//! One device's memory, over any back end.
+//!
+//! # Words
+//!
+//! - A **block** is what one allocation returns.
+//! - A **page** is one piece of physical memory. Pages differ in size and cannot be split.
+//! - A **card** is one device's pages and addresses.
+//! - A **pool** is a share of a card with its own limit and figures.
+//! - A **lane** is one pool's heap for one stream. Every page belongs to one lane.
+//! - A page is **idle** if no block uses any of it, and **finished** if no queued work does either.
+//!
+//! # Where to start
+//!
+//! A hit is [`Lanes::try_allocate`], and a free is [`Card::try_free`]. A miss is [`Card::allocate`],
+//! which climbs the ladder in [`miss`].
+
+mod gather;
+mod growable;
+mod headroom;
+mod last_resort;
+mod miss;
+#[cfg(all(test, shuttle))]
+pub(crate) mod model;
+mod probing;
+mod sleep;
+mod supply;
+mod upkeep;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use gather::Gatherer;
+pub(crate) use growable::GrowableBlock;
+use headroom::Headroom;
+use last_resort::LastResort;
+pub(crate) use miss::Failure;
+pub(crate) use probing::Probing;
+use sleep::Sleep;
+pub use sleep::SleepError;
+pub(crate) use sleep::Store;
+pub(crate) use supply::Supply;
+
+use crate::backend::{Backend, Outcome, Properties};
+use crate::books::{Entry, MemoryInfo, Pool, Shortage, Stats};
+use crate::config::CardSettings;
+use crate::heap::{Block, Request};
+use crate::lanes::{Chores, Event, Lane, Lanes};
+use crate::order::{Timeline, Wait};
+use crate::{Bytes, Size};
+
+pub(crate) struct Card {
+    ordinal: usize,
+    slack: Size,
+    /// Each block then ends a page of its own, between addresses that lead nowhere, and nothing is
+    /// cached.
+    has_guard_pages: bool,
+    default_pool: Arc<Pool>,
+    supply: Supply,
+    headroom: Headroom,
+    last_resort: LastResort,
+    sleep: Sleep,
+    /// Serves what this card cannot. It has pages of host memory, and figures of its own.
+    overflow: OnceLock<Box<Card>>,
+}
+
+impl Card {
+    /// The ordinal of the host's card, which no GPU has. Traces show it.
+    pub(crate) const HOST: usize = 255;
+
+    pub(crate) fn new(
+        ordinal: usize,
+        backend: impl Backend + 'static,
+        settings: CardSettings,
+    ) -> Self {
+        let capacity = backend.properties().capacity;
+        let limit = settings.limit.map_or(u64::MAX, |limit| limit.of(capacity));
+        Self {
+            ordinal,
+            slack: settings.slack,
+            has_guard_pages: settings.guard_pages && backend.properties().can_map(),
+            default_pool: Pool::new_default(),
+            supply: Supply::new(ordinal, backend, limit),
+            headroom: Headroom::new(settings.headroom, capacity),
+            last_resort: LastResort::new(),
+            sleep: Sleep::new(),
+            overflow: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    pub(crate) fn properties(&self) -> &Properties {
+        self.supply.properties()
+    }
+
+    pub(crate) fn default_pool(&self) -> &Arc<Pool> {
+        &self.default_pool
+    }
+
+    #[inline]
+    pub(crate) fn lanes(&self) -> &Lanes {
+        self.supply.lanes()
+    }
+
+    pub(crate) fn supply(&self) -> &Supply {
+        &self.supply
+    }
+
+    pub(crate) fn last_resort(&self) -> &LastResort {
+        &self.last_resort
+    }
+
+    pub(crate) fn overflow(&self) -> Option<&Card> {
+        self.overflow.get().map(|host| &**host)
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn overflow_to(&self, host: Card) {
+        self.overflow.get_or_init(|| Box::new(host));
+    }
+
+    /// This card, and the one that it overflows to.
+    pub(crate) fn with_overflow(&self) -> impl Iterator<Item = &Card> {
+        std::iter::once(self).chain(self.overflow())
+    }
+
+    /// The bytes that a block of `size` keeps from others.
+    pub(crate) fn footprint(&self, size: u64) -> u64 {
+        match self.has_guard_pages {
+            true => size.next_multiple_of(self.properties().granule),
+            false => size,
+        }
+    }
+
+    /// A block for the lane's stream, which must be the caller's.
+    pub(crate) fn allocate(&self, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
+        let (pool, bytes) = (lane.pool(), request.bytes());
+        let result = self.hit_or(lane, request, || {
+            let climb = || match miss::climb(self, lane, request) {
+                Err(Failure::OutOfMemory) => None,
+                result => Some(result),
+            };
+            let result = self.retry(pool, bytes, climb);
+            result.unwrap_or_else(|| self.allocate_overflow(lane, request))
+        });
+        if result == Err(Failure::OutOfMemory) {
+            self.report_failure(pool, bytes);
+        }
+        result
+    }
+
+    /// Like [`Self::allocate`], but a failure is only counted: no callback, logger or observer
+    /// hears of it, since any of them may be what is allocating.
+    pub(crate) fn allocate_quietly(&self, lane: &Arc<Lane>, request: Request) -> Option<u64> {
+        let result = self.hit_or(lane, request, || miss::climb(self, lane, request));
+        let count = |_: &Failure| self.lanes().record(lane.pool(), [Entry::Failure]);
+        result.inspect_err(count).ok()
+    }
+
+    fn hit_or(
+        &self,
+        lane: &Lane,
+        request: Request,
+        miss: impl FnOnce() -> Result<u64, Failure>,
+    ) -> Result<u64, Failure> {
+        if !self.has_guard_pages
+            && let Some(address) = self.lanes().try_allocate(lane, request)
+        {
+            return Ok(address);
+        }
+        let start = Instant::now();
+        let result = miss();
+        (self.lanes()).record(lane.pool(), [Entry::Search(start.elapsed())]);
+        result
+    }
+
+    /// Repeats `attempt` while it gives `None`, for want of `bytes`, and the [`LastResort`] helps.
+    pub(crate) fn retry<T>(
+        &self,
+        pool: &Pool,
+        bytes: u64,
+        attempt: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let shortage = || self.shortage(pool, bytes);
+        self.last_resort.retry(&self.supply, shortage, attempt)
+    }
+
+    /// A block of host pages for the lane's stream. A pool's own limit still binds.
+    fn allocate_overflow(&self, lane: &Lane, request: Request) -> Result<u64, Failure> {
+        let is_in_limit = || request.size() <= self.supply.left_in(lane.pool());
+        let host = self.overflow();
+        let host = host.filter(|_| !self.last_resort.is_probing() && is_in_limit());
+        let host = host.ok_or(Failure::OutOfMemory)?;
+        if host.stats(None).allocations == 0 {
+            let ordinal = self.ordinal;
+            log::warn!("GPU {ordinal} is full: new blocks overflow to host memory, which is slow");
+        }
+        let lane = host.lanes().open(host.default_pool(), &lane.stream());
+        host.allocate(&lane, request).or(Err(Failure::OutOfMemory))
+    }
+
+    /// Counts a request that has run out of memory, and tells the observers.
+    pub(crate) fn report_failure(&self, pool: &Pool, bytes: u64) {
+        self.lanes().record(pool, [Entry::Failure]);
+        if !self.last_resort.is_probing() {
+            log::debug!("GPU {} cannot spare {}", self.ordinal, Bytes(bytes));
+            let event = Event::OutOfMemory(self.shortage(pool, bytes));
+            self.lanes().observers().tell_all(pool, &event);
+        }
+    }
+
+    fn shortage(&self, pool: &Pool, requested: u64) -> Shortage {
+        Shortage {
+            device: self.ordinal,
+            requested,
+            available: self.supply.available_to(pool),
+        }
+    }
+
+    /// Makes the lane's block at `address` serve `request`, if the addresses after it allow that.
+    pub(crate) fn resize(&self, lane: &Arc<Lane>, address: u64, request: Request) -> bool {
+        let resized = self.lanes().resize(lane, lane.lock(), address, request);
+        (resized.or_else(|| Gatherer::new(self, lane).lengthen(address, request))).is_some()
+    }
+
+    /// Frees a block of `lane` on the lane's own stream. Returns `false` if it has no such block.
+    #[inline]
+    pub(crate) fn try_free(&self, lane: &Lane, address: u64) -> bool {
+        let chores = self.lanes().try_free(lane, address);
+        if chores == Some(Chores::Due) {
+            self.do_chores(lane, Chores::Due);
+        }
+        chores.is_some()
+    }
+
+    /// Frees any block of the card, even one that is asleep. It is reused only behind the work of
+    /// `users` and of the stream that allocated it. Returns `false` if no live block starts there.
+    pub(crate) fn free(&self, address: u64, users: &[Arc<Timeline>]) -> bool {
+        let free_awake = || {
+            let lane = self.lanes().owner(address)?;
+            let chores = self.lanes().free(&lane, address, users)?;
+            self.do_chores(&lane, chores);
+            Some(())
+        };
+        self.sleep.free(&self.supply, address, free_awake)
+    }
+
+    /// The live block that `address` lies in, and an id that no other block ever has.
+    pub(crate) fn identify(&self, address: u64) -> Option<(Block, u64)> {
+        self.lanes().owner(address)?.lock().identify(address)
+    }
+
+    /// Whether `address` is tallow's to free, be there a block or not.
+    pub(crate) fn covers(&self, address: u64) -> bool {
+        match self.properties().can_map() {
+            true => self.supply.pages().has_reserved(address),
+            false => self.lanes().owner(address).is_some(),
+        }
+    }
+
+    /// Releases the idle pages of `pool`, or of any, down to `keep` reserved bytes, after waiting
+    /// for their work. The pool then grows as if it were new. Returns the bytes released.
+    pub(crate) fn empty(&self, pool: Option<&Pool>, keep: u64) -> Outcome<u64> {
+        let released = self.supply.trim(pool, keep, Wait::UntilDone)?;
+        if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
+            host.empty(None, 0)?;
+        }
+        self.lanes().forget_high_water(pool);
+        Ok(released)
+    }
+
+    /// Like [`Self::empty`], for a program that is done with the card, and hears of no failure.
+    pub(crate) fn clear(&self, wait: Wait) {
+        for card in self.with_overflow() {
+            if let Err(status) = card.supply.trim(None, 0, wait) {
+                log::debug!("GPU {} keeps some of its cache: {status}", self.ordinal);
+            }
+            card.lanes().forget_high_water(None);
+        }
+    }
+
+    /// Of `pool`, or of the whole card.
+    pub(crate) fn stats(&self, pool: Option<&Pool>) -> Stats {
+        let host = self.overflow().filter(|_| pool.is_none());
+        Stats {
+            asleep: self.asleep(pool),
+            overflow: host
+                .map(|host| host.stats(None).allocated)
+                .unwrap_or_default(),
+            ..self.lanes().figures(pool).stats()
+        }
+    }
+
+    pub(crate) fn reset_peaks(&self, pool: Option<&Pool>) {
+        self.reset_block_peaks(pool);
+        self.reset_reserved_peak(pool);
+    }
+
+    pub(crate) fn reset_reserved_peak(&self, pool: Option<&Pool>) {
+        (self.lanes()).with_ledger(|ledger, _| ledger.reset_reserved_peak(pool));
+    }
+
+    /// All but the peak of the reserved bytes.
+    pub(crate) fn reset_block_peaks(&self, pool: Option<&Pool>) {
+        if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
+            host.reset_peaks(None);
+        }
+        (self.lanes()).with_ledger(|ledger, lanes| ledger.reset_block_peaks(lanes, pool));
+    }
+
+    pub(crate) fn memory_info(&self) -> Outcome<MemoryInfo> {
+        Ok(self.memory_info_given(self.supply.free_bytes()?))
+    }
+
+    /// For a card that has `free` bytes which no process has taken.
+    pub(crate) fn memory_info_given(&self, free: u64) -> MemoryInfo {
+        let stats = self.stats(None);
+        MemoryInfo {
+            total: self.properties().capacity,
+            free,
+            available: self.supply.available(free),
+            requested: stats.requested,
+            allocated: stats.allocated,
+            reserved: stats.reserved,
+            cached: stats.cached,
+        }
+    }
+
+    /// Takes every lock of a card whose only lane is `lane` and whose stream needs no fences, so
+    /// that a fork finds no other thread halfway through changing it.
+    pub(crate) fn freeze<'a>(&'a self, lane: &'a Lane) -> Frozen<'a> {
+        let (pages, sleep) = (self.supply.mapper(), self.sleep.freeze());
+        let (lanes, callback) = (self.lanes().freeze(lane), self.last_resort.freeze());
+        Box::new((pages, sleep, lanes, callback, self.headroom.freeze()))
+    }
+}
+
+pub(crate) type Frozen<'a> = Box<dyn Guards + 'a>;
+
+pub(crate) trait Guards {}
+
+impl<T> Guards for T {}

@@ -1,0 +1,132 @@
+//! Gives idle pages back, because the program has asked or because somebody else needs the room.
+//!
+//! Wherever a method takes an optional pool, `None` means any.
+
+use std::sync::Arc;
+
+use super::Supply;
+use crate::backend::Outcome;
+use crate::books::Pool;
+use crate::lanes::Lane;
+use crate::order::{Wait, Waiter, Work};
+use crate::pages::IdlePages;
+use crate::policy::IdlePage;
+use crate::policy::sizes::{self, Rounding};
+use crate::safeguard::Safeguard;
+
+impl Supply {
+    /// Releases idle pages until at most `keep` bytes are reserved. Returns the bytes released.
+    pub(crate) fn trim(&self, pool: Option<&Pool>, keep: u64, wait: Wait) -> Outcome<u64> {
+        self.release(pool, keep, wait, Rounding::Up)
+    }
+
+    /// Like [`Self::trim`] by the driver's rule, which leaves at least `keep` bytes.
+    pub(crate) fn trim_leaving(&self, pool: Option<&Pool>, keep: u64, wait: Wait) -> Outcome<u64> {
+        self.release(pool, keep, wait, Rounding::Down)
+    }
+
+    /// Trims for a call that would otherwise fail. Whatever cannot be released, it goes without.
+    pub(crate) fn give_way(&self, keep: u64, wait: Wait) {
+        let lanes = self.lanes.all();
+        let so_far = lanes.iter().map(|lane| Work::until_now(&lane.stream()));
+        let so_far: Vec<_> = so_far.collect();
+        let has_waited = self.trim(None, keep, wait).is_ok() && wait == Wait::WhileMoving;
+        if has_waited && self.lanes.reserved(None) > keep {
+            // What is still running is stuck, and the driver's pool would not have waited for it.
+            for (lane, work) in lanes.iter().zip(so_far) {
+                let mut state = lane.lock();
+                let epoch = state.epoch_of(&work);
+                state.stop_waiting_for_own_work(epoch);
+            }
+            let _ = self.trim(None, keep, Wait::ForLock);
+        }
+    }
+
+    /// Gives up all idle pages and all aliases, so that they can be made anew as `pool` needs them.
+    pub(in crate::card) fn start_afresh(&self, pool: &Arc<Pool>, wait: Wait) {
+        self.mapper().discard_aliases(pool);
+        self.give_way(0, wait);
+    }
+
+    /// Counts `bytes` that are about to be asked of the driver, if the limit can be made to allow
+    /// them. [`Limit::remove_external`](crate::books::Limit::remove_external) undoes that.
+    pub(crate) fn admit_external(&self, bytes: u64) -> bool {
+        let limit = self.limit.bytes();
+        let admit = || {
+            // Keeps a miss from taking the same room.
+            let _mapper = (limit != u64::MAX).then(|| self.mapper());
+            let fits = self.taken().saturating_add(bytes) <= limit;
+            self.limit.add_external(if fits { bytes } else { 0 });
+            fits
+        };
+        admit() || {
+            let keep = limit.checked_sub(self.limit.external().saturating_add(bytes));
+            let keep = keep.filter(|&keep| self.lanes.figures(None).levels().allocated <= keep);
+            Wait::BEFORE_FAILING
+                .into_iter()
+                .any(|wait| keep.inspect(|&keep| self.give_way(keep, wait)).is_some() && admit())
+        }
+    }
+
+    fn release(
+        &self,
+        pool: Option<&Pool>,
+        keep: u64,
+        wait: Wait,
+        rounding: Rounding,
+    ) -> Outcome<u64> {
+        let excess = || self.lanes.reserved(pool).saturating_sub(keep);
+        if excess() == 0 && !wait.is_for_lock() {
+            return Ok(0);
+        }
+        let (lanes, is_safe) = (self.lanes.of(pool), Safeguard::FenceBeforeUnmap.is_on());
+        let waited = match excess() > 0 && is_safe {
+            true => self.let_finish(&lanes, wait),
+            false => Ok(()),
+        };
+        let mapper = match wait.is_for_lock() {
+            true => Some(self.mapper()),
+            false => self.pages.try_lock(&self.lanes),
+        };
+        let Some(mut mapper) = mapper else {
+            return Ok(0);
+        };
+        let (bytes, mut idle) = (excess(), IdlePages::default());
+        for lane in &lanes {
+            let state = lane.lock();
+            let finished = if is_safe {
+                state.stream().finished()
+            } else {
+                u64::MAX
+            };
+            idle.include(&mapper, lane, state, finished);
+        }
+        let chosen = sizes::pages_to_release(idle.list(), bytes, rounding);
+        let pages = chosen.iter().map(|&index| &idle.list()[index]);
+        let released = pages.map(IdlePage::size).sum();
+        mapper.release(idle, &chosen)?;
+        waited.map(|()| released)
+    }
+
+    /// Gives the work that uses the lanes' free and waiting blocks its time to end.
+    fn let_finish(&self, lanes: &[Arc<Lane>], wait: Wait) -> Outcome {
+        let mut waiter = Waiter::new(wait);
+        let mut wait_for = |all: Vec<Work>| all.iter().try_for_each(|work| waiter.wait_for(work));
+        let mut result = Ok(());
+        for lane in lanes {
+            let awaited = lane.lock().awaited();
+            result = result.and(wait_for(awaited));
+            lane.collect();
+            let state = lane.lock();
+            let may_have_pages = state.heap().free_blocks(self.properties().granule).next();
+            let own = may_have_pages.map(|_| state.work_on_free_blocks());
+            drop(state);
+            result = result.and(wait_for(own.into_iter().collect()));
+        }
+        if wait.is_long() {
+            let users = self.mapper().garbage_users();
+            result = result.and(wait_for(users));
+        }
+        result
+    }
+}

@@ -1,0 +1,131 @@
+//! Frees, on a block's own stream and on others.
+
+use std::sync::Arc;
+
+use super::Lanes;
+use super::lane::{Lane, LaneGuard};
+use super::observers::Event;
+use super::state::LaneState;
+use crate::heap::{Held, Zone};
+use crate::order::{Timeline, Work};
+use crate::safeguard::Safeguard;
+
+/// Every so many freed bytes, the freeing thread does the lane's chores: it fences the stream and
+/// looks after the headroom. That is all the upkeep that a program gets which never waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Chores {
+    NotDue,
+    Due,
+    /// But the free was on another stream, so the lane's own cannot be fenced promptly.
+    DueElsewhere,
+}
+
+impl Lanes {
+    /// Frees a block of `lane` on the lane's own stream, in constant time and with no driver call.
+    /// `None` if the lane has no such block.
+    #[inline]
+    pub(crate) fn try_free(&self, lane: &Lane, address: u64) -> Option<Chores> {
+        let mut state = lane.lock();
+        let block = state.hold(address)?;
+        let is_due = self.take_back(lane, state, block, None, LaneState::release);
+        Some(if is_due { Chores::Due } else { Chores::NotDue })
+    }
+
+    /// Frees any block of `lane`. It is reused only behind the work of `users` and of the stream
+    /// that allocated it. `None`, with nothing changed, if no live block starts there.
+    pub(crate) fn free(
+        &self,
+        lane: &Lane,
+        address: u64,
+        users: &[Arc<Timeline>],
+    ) -> Option<Chores> {
+        let mut others: Vec<_> = users.iter().map(Work::queued_on).collect();
+        let mut state = lane.lock();
+        let block = state.hold(address).or_else(|| {
+            let (block, borrower) = state.end_loan(address)?;
+            others.push(Work::queued_on(&borrower));
+            Some(block)
+        })?;
+        let own = Work::queued_on(state.stream());
+        let is_on_own_stream = users.iter().any(|user| own.is_on(user));
+        others.retain(|work| !work.is_on(own.stream()));
+        let freer = users.first().map(|user| user.id());
+
+        let must_wait = !(others.is_empty() && is_on_own_stream);
+        let is_due = if must_wait && Safeguard::FreeingStream.is_on() {
+            let is_due = self.take_back(lane, state, block, freer, |state, block| {
+                state.release_after(block, others.clone(), own.epoch());
+            });
+            // Fences that are made now cover nothing that the block need not wait for.
+            users.iter().for_each(|user| user.fence());
+            others.iter().chain([&own]).for_each(|work| _ = work.poll());
+            is_due
+        } else {
+            self.take_back(lane, state, block, freer, LaneState::release)
+        };
+        Some(match (is_due, is_on_own_stream) {
+            (false, _) => Chores::NotDue,
+            (true, true) => Chores::Due,
+            (true, false) => Chores::DueElsewhere,
+        })
+    }
+
+    /// Counts a block that the lane's stream, or the one with the id `freer`, has freed, and has
+    /// `dispose` put it away. Says whether chores are due.
+    #[inline(always)]
+    fn take_back(
+        &self,
+        lane: &Lane,
+        mut state: LaneGuard<'_>,
+        held: Held,
+        freer: Option<u64>,
+        dispose: impl FnOnce(&mut LaneState, Held),
+    ) -> bool {
+        let block = state.heap().block(&held);
+        self.tell(lane.pool(), || Event::Freed {
+            block,
+            stream: freer.unwrap_or_else(|| state.stream().id()),
+        });
+        let is_due = state.note_free(&block);
+        let may_be_peak = state.counters().count_free(&block);
+        dispose(&mut state, held);
+        drop(state);
+        if may_be_peak {
+            self.balance(lane);
+        }
+        is_due
+    }
+
+    /// Has each lane's next free do its chores.
+    pub(crate) fn call_for_chores(&self) {
+        for lane in self.all().iter() {
+            lane.lock().call_for_chores(0);
+        }
+    }
+
+    /// Moves the whole pages of waiting blocks, except those of `asker`, to the lanes of the streams
+    /// that freed them. The driver's pool would let those streams use them at once. No other page
+    /// may be on its way in or out, and the card must be able to map.
+    pub(crate) fn pass_waiting_pages_on(&self, asker: &Arc<Lane>) {
+        let pages_within = |block| {
+            let owners = self.owners.read();
+            let pages = owners.within(block);
+            Some(pages.first()?.0.start..pages.last()?.0.end)
+        };
+        for lane in self.all().iter().filter(|lane| !Arc::ptr_eq(lane, asker)) {
+            lane.collect();
+            let taken = lane.lock().take_waiting_pages(pages_within);
+            for (range, user) in taken {
+                let heir = self.open(lane.pool(), user.stream());
+                let pages = self.owners.read().within(range.clone()).to_vec();
+                for (page, _) in pages {
+                    self.clear_owner(page.clone());
+                    self.set_owner(page, &heir);
+                }
+                let mut state = heir.lock();
+                let epoch = state.epoch_of(&user);
+                state.add_pages(Zone::Large, range, epoch, true);
+            }
+        }
+    }
+}

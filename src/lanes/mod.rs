@@ -1,0 +1,174 @@
+//! The hit and the free. A lane is one pool's heap for one stream.
+//!
+//! A free block is safe for its lane's stream at once, and for every other stream when the epoch of
+//! its free has finished. Whatever brings memory into a lane first makes that true.
+//!
+//! A hit or a free takes only its lane's lock, so threads on different streams share nothing.
+
+mod allocate;
+mod figures;
+mod free;
+mod lane;
+mod observers;
+mod owners;
+mod state;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use free::Chores;
+pub(crate) use lane::{Lane, LaneGuard};
+use observers::Observers;
+pub(crate) use observers::{Event, Observer};
+use owners::Owners;
+pub(crate) use state::{LaneState, LiveBlock};
+
+use crate::books::{Ledger, Pool};
+use crate::order::Timeline;
+use crate::sync::{Mutex, Rank, RwLock};
+
+/// The lanes of one card.
+pub(crate) struct Lanes {
+    /// Replaced whole, so that a copy costs one count.
+    list: RwLock<Arc<[Arc<Lane>]>>,
+    ledger: Mutex<Ledger>,
+    owners: RwLock<Owners>,
+    observers: Observers,
+    granule: u64,
+}
+
+impl Lanes {
+    /// For the card with this ordinal, whose pages are multiples of `granule`.
+    pub(crate) fn new(device: usize, granule: u64) -> Self {
+        Self {
+            list: RwLock::new(Rank::LaneList, Arc::default()),
+            ledger: Mutex::new(Rank::Ledger, Ledger::default()),
+            owners: RwLock::new(Rank::Owners, Owners::default()),
+            observers: Observers::new(device),
+            granule,
+        }
+    }
+
+    pub(crate) fn all(&self) -> Arc<[Arc<Lane>]> {
+        Arc::clone(&self.list.read())
+    }
+
+    /// Those of `pool`, or all.
+    pub(crate) fn of(&self, pool: Option<&Pool>) -> Vec<Arc<Lane>> {
+        let in_pool = |lane: &&Arc<Lane>| pool.is_none_or(|pool| lane.is_in(pool));
+        self.list.read().iter().filter(in_pool).cloned().collect()
+    }
+
+    /// The lane of `pool` for `stream`. It serves until the stream is closed or the pool retired.
+    pub(crate) fn open(&self, pool: &Arc<Pool>, stream: &Arc<Timeline>) -> Arc<Lane> {
+        for lane in self.of(Some(pool)) {
+            let own = lane.stream();
+            if Arc::ptr_eq(&own, stream) {
+                return lane;
+            } else if own.is_closed() {
+                own.poll(u64::MAX);
+            }
+        }
+
+        let mut list = self.list.write();
+        let in_pool = || list.iter().filter(|lane| lane.is_in(pool));
+        let raced = in_pool().find(|lane| lane.lock().is_for(stream));
+        // Otherwise each short-lived thread would strand the rest of its last block's page.
+        let inherited = || in_pool().find(|lane| lane.lock().pass_on_to(stream));
+        if let Some(lane) = raced.or_else(inherited) {
+            return Arc::clone(lane);
+        }
+        let lane = Arc::new(Lane::new(pool, stream));
+        *list = list.iter().chain([&lane]).cloned().collect();
+        drop(list);
+        self.call_for_chores();
+        lane
+    }
+
+    /// Drops the lanes that nobody can use again. No page may be on its way in or out.
+    pub(crate) fn prune(&self) {
+        let is_spent = |lane: &Arc<Lane>| {
+            let state = lane.lock();
+            state.heap().bytes() == 0 && (state.stream().is_closed() || lane.pool().is_retired())
+        };
+        if !self.all().iter().any(is_spent) {
+            return;
+        }
+        let mut list = self.list.write();
+        let (spent, kept): (Vec<_>, Vec<_>) = list.iter().cloned().partition(is_spent);
+        let mut ledger = self.ledger.lock();
+        for lane in spent {
+            ledger.absorb(&*lane);
+            if lane.pool().is_retired() && !kept.iter().any(|kept| kept.is_in(lane.pool())) {
+                ledger.forget(lane.pool());
+            }
+        }
+        *list = kept.into();
+    }
+
+    /// The lane that has the page at `address`.
+    pub(crate) fn owner(&self, address: u64) -> Option<Arc<Lane>> {
+        self.owners.read().get(address).cloned()
+    }
+
+    pub(crate) fn set_owner(&self, page: Range<u64>, lane: &Arc<Lane>) {
+        self.owners.write().insert(page.clone(), lane);
+        self.tell(lane.pool(), || Event::PageAdded(page));
+    }
+
+    pub(crate) fn clear_owner(&self, page: Range<u64>) {
+        let lane = self.owners.write().remove(page.start);
+        if let Some(lane) = lane {
+            self.tell(lane.pool(), || Event::PageRemoved(page));
+        }
+    }
+
+    /// The home of every page, in address order, with its lane.
+    pub(crate) fn pages(&self) -> Vec<(Range<u64>, Arc<Lane>)> {
+        self.owners.read().within(0..u64::MAX).to_vec()
+    }
+
+    /// Forgets all blocks and pages, which have died with their context.
+    pub(crate) fn forget_everything(&self) {
+        for (page, _) in self.pages() {
+            self.clear_owner(page);
+        }
+        for lane in self.all().iter() {
+            lane.lock().forget_everything();
+        }
+        self.ledger.lock().forget_pages();
+    }
+
+    #[inline]
+    pub(crate) fn tell(&self, pool: &Pool, event: impl FnOnce() -> Event) {
+        self.observers.tell(pool, event);
+    }
+
+    pub(crate) fn observers(&self) -> &Observers {
+        &self.observers
+    }
+
+    /// Adds an observer, after telling it of the pages and blocks that there are already. No page
+    /// may be on its way in or out.
+    pub(crate) fn add_late_observer(&self, observer: Arc<dyn Observer>) {
+        let (lanes, device) = (self.all(), self.observers.device());
+        let states: Vec<_> = lanes.iter().map(|lane| lane.lock()).collect();
+        for (page, lane) in self.pages() {
+            observer.observe(device, lane.pool(), &Event::PageAdded(page));
+        }
+        for (lane, state) in lanes.iter().zip(&states) {
+            for LiveBlock { block, .. } in state.live_blocks() {
+                let stream = state.stream().id();
+                observer.observe(device, lane.pool(), &Event::Allocated { block, stream });
+            }
+        }
+        self.observers.add(observer);
+    }
+
+    /// Takes every lock of a card whose only lane is `lane`.
+    pub(crate) fn freeze<'a>(&'a self, lane: &'a Lane) -> impl Sized {
+        let (list, ledger) = (self.list.write(), self.ledger.lock());
+        let (lane, owners) = (lane.lock(), self.owners.write());
+        (list, ledger, lane, owners, self.observers.freeze())
+    }
+}

@@ -1,0 +1,386 @@
+//! What a lane's lock guards.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::books::{Counters, Levels};
+use crate::heap::{Block, Heap, Held, MAX_SMALL, Request, Zone};
+use crate::order::{Timeline, Work};
+
+pub(crate) struct LaneState {
+    /// Replaced when a new stream takes over the lane of one that has ended.
+    stream: Arc<Timeline>,
+    counters: Counters,
+    /// The free that takes this many more bytes also does the lane's [chores](super::Chores).
+    until_chores: u64,
+    /// The latest epoch of any free block.
+    latest_free: u64,
+    waiting: Vec<Waiting>,
+    /// Live blocks that other streams have borrowed, by address.
+    loans: BTreeMap<u64, Loan>,
+    /// The ids of the live blocks that have been asked for theirs, by address.
+    block_ids: BTreeMap<u64, u64>,
+    heap: Heap,
+}
+
+/// A block that was freed, but that other streams may still be using.
+struct Waiting {
+    block: Held,
+    others: Vec<Work>,
+    /// The lane's own epoch at the free. The driver would not wait for that, but candle frees on
+    /// whichever thread drops a tensor, and orders nothing.
+    epoch: u64,
+}
+
+struct Loan {
+    block: Held,
+    borrower: Arc<Timeline>,
+}
+
+#[derive(Clone)]
+pub(crate) struct LiveBlock {
+    pub(crate) block: Block,
+    /// The stream that allocated it, if that is not its lane's.
+    pub(crate) borrower: Option<Arc<Timeline>>,
+}
+
+impl LaneState {
+    pub(super) fn new(stream: &Arc<Timeline>) -> Self {
+        Self {
+            stream: Arc::clone(stream),
+            counters: Counters::default(),
+            until_chores: 0,
+            latest_free: 0,
+            waiting: Vec::new(),
+            loans: BTreeMap::new(),
+            block_ids: BTreeMap::new(),
+            heap: Heap::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stream(&self) -> &Arc<Timeline> {
+        &self.stream
+    }
+
+    pub(crate) fn is_for(&self, stream: &Arc<Timeline>) -> bool {
+        Arc::ptr_eq(&self.stream, stream)
+    }
+
+    /// Gives the lane to `stream`, if its own has ended and so has that stream's work.
+    pub(super) fn pass_on_to(&mut self, stream: &Arc<Timeline>) -> bool {
+        let is_abandoned = self.stream.finished() == u64::MAX;
+        if is_abandoned {
+            self.stream = Arc::clone(stream);
+            (self.latest_free, self.until_chores) = (0, 0);
+            self.heap.clear_epochs();
+            self.stop_waiting_for_own_work(u64::MAX);
+        }
+        is_abandoned
+    }
+
+    pub(crate) fn heap(&self) -> &Heap {
+        &self.heap
+    }
+
+    #[inline]
+    pub(crate) fn counters(&mut self) -> &mut Counters {
+        &mut self.counters
+    }
+
+    pub(crate) fn levels(&self) -> Levels {
+        self.counters.levels()
+    }
+
+    /// The work of its own stream that may still use its free blocks.
+    pub(crate) fn work_on_free_blocks(&self) -> Work {
+        Work::new(&self.stream, self.latest_free)
+    }
+
+    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
+        let own = self.heap.live_blocks().map(|block| (block, None));
+        let loans = self.loans.values();
+        let lent = loans.map(|loan| (self.heap.block(&loan.block), Some(&loan.borrower)));
+        own.chain(lent).map(|(block, borrower)| LiveBlock {
+            block,
+            borrower: borrower.cloned(),
+        })
+    }
+
+    /// The live block that `address` lies in, and an id that no other block ever has.
+    pub(crate) fn identify(&mut self, address: u64) -> Option<(Block, u64)> {
+        // Far from the driver's own ids, which count up from 1.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 62);
+        let loan = self.loans.range(..=address).next_back();
+        let lent = loan.map(|(_, loan)| self.heap.block(&loan.block));
+        let block = (lent.filter(|block| block.contains(address)))
+            .or_else(|| self.heap.live_block_at(address))?;
+        let id = self.block_ids.entry(block.address);
+        Some((block, *id.or_insert_with(|| NEXT_ID.fetch_add(1, Relaxed))))
+    }
+}
+
+/// Allocating. The caller has each new block [handed over](super::Lanes::hand_over).
+impl LaneState {
+    #[inline]
+    pub(super) fn allocate(&mut self, request: Request) -> Option<Block> {
+        self.heap.allocate(request)
+    }
+
+    /// Looks through all free blocks of `zone`.
+    pub(crate) fn search(&mut self, request: Request, zone: Zone) -> Option<Block> {
+        self.heap.allocate_thoroughly(request, zone, u64::MAX)
+    }
+
+    /// The bytes there must be free.
+    pub(crate) fn allocate_at(&mut self, request: Request, address: u64) -> Block {
+        let block = request.at(address);
+        self.heap.withdraw(slice::from_ref(&block.range()));
+        self.heap.add_live(request.zone(), &block);
+        block
+    }
+
+    /// A block for `borrower`, from those that were free by `epoch`.
+    pub(super) fn lend(
+        &mut self,
+        request: Request,
+        epoch: u64,
+        borrower: &Arc<Timeline>,
+    ) -> Option<Block> {
+        let search = |zone| self.heap.allocate_thoroughly(request, zone, epoch);
+        let block = Zone::ALL.into_iter().find_map(search)?;
+        self.note_loan(block.address, borrower);
+        Some(block)
+    }
+
+    /// See [`Heap::resize`].
+    pub(super) fn resize(&mut self, address: u64, request: Request) -> Option<(Block, Block)> {
+        let epoch = self.stream.epoch();
+        let blocks = self.heap.resize(address, request, epoch)?;
+        self.latest_free = epoch;
+        Some(blocks)
+    }
+
+    fn note_loan(&mut self, address: u64, borrower: &Arc<Timeline>) {
+        let block = self.heap.hold(address).expect("a live block");
+        let borrower = Arc::clone(borrower);
+        self.loans.insert(address, Loan { block, borrower });
+    }
+}
+
+/// Freeing.
+impl LaneState {
+    /// Begins to free the block at `address`, if the lane's own stream has allocated one there.
+    #[inline]
+    pub(super) fn hold(&mut self, address: u64) -> Option<Held> {
+        self.heap.hold(address)
+    }
+
+    /// The same for a block that was lent. Also returns its borrower.
+    pub(super) fn end_loan(&mut self, address: u64) -> Option<(Held, Arc<Timeline>)> {
+        let Loan { block, borrower } = self.loans.remove(&address)?;
+        Some((block, borrower))
+    }
+
+    /// Counts `block` towards the next chores, and says whether they are due.
+    #[inline]
+    pub(super) fn note_free(&mut self, block: &Block) -> bool {
+        if !self.block_ids.is_empty() {
+            self.block_ids.remove(&block.address);
+        }
+        self.until_chores = self.until_chores.saturating_sub(block.size);
+        self.until_chores == 0
+    }
+
+    /// Has the chores done after at most `bytes` more have been freed.
+    pub(crate) fn call_for_chores(&mut self, bytes: u64) {
+        self.until_chores = self.until_chores.min(bytes);
+    }
+
+    pub(crate) fn begin_chores(&mut self) {
+        self.until_chores = u64::MAX;
+    }
+
+    /// Makes `block` free. No stream but the lane's own may still be using it.
+    #[inline]
+    pub(super) fn release(&mut self, block: Held) {
+        self.latest_free = self.stream.epoch();
+        self.heap.release(block, self.latest_free);
+    }
+
+    /// Keeps `block` out of use until the work of `others`, and the lane's own `epoch`, are over.
+    pub(super) fn release_after(&mut self, block: Held, others: Vec<Work>, epoch: u64) {
+        self.waiting.push(Waiting {
+            block,
+            others,
+            epoch,
+        });
+    }
+}
+
+/// Blocks that wait for other streams.
+impl LaneState {
+    pub(crate) fn waiting_blocks(&self) -> impl Iterator<Item = Block> {
+        (self.waiting.iter()).map(|waiting| self.heap.block(&waiting.block))
+    }
+
+    /// All the work that they wait for, that of the lane's own stream included.
+    pub(crate) fn awaited(&self) -> Vec<Work> {
+        let own = self.waiting.iter().map(|waiting| waiting.epoch).max();
+        let own = own.map(|epoch| Work::new(&self.stream, epoch));
+        let others = self.waiting.iter().flat_map(|waiting| &waiting.others);
+        Work::merge(others.chain(&own))
+    }
+
+    /// What the oldest waiting block of `bytes` waits for; else what the oldest few together do.
+    pub(super) fn awaited_for(&self, bytes: u64) -> Vec<Work> {
+        let size = |waiting: &Waiting| self.heap.block(&waiting.block).size;
+        let can_be_awaited = |work: &Work| work.is_finished() || work.stream().is_on_device();
+        let candidates = || (self.waiting.iter()).filter(|w| w.others.iter().all(can_be_awaited));
+        let whole = candidates().find(|waiting| size(waiting) >= bytes);
+        let mut found = 0;
+        let enough = whole.into_iter().chain(candidates()).take_while(|waiting| {
+            let is_needed = found < bytes;
+            found += size(waiting);
+            is_needed
+        });
+        Work::merge(enough.flat_map(|waiting| &waiting.others))
+    }
+
+    /// Frees those that no other stream uses any more, and whose own epoch is at most `epoch`.
+    pub(super) fn release_finished(&mut self, epoch: u64) {
+        let is_ready = |waiting: &mut Waiting| {
+            waiting.epoch <= epoch && waiting.others.iter().all(Work::is_finished)
+        };
+        for waiting in self.waiting.extract_if(.., is_ready) {
+            self.latest_free = self.latest_free.max(waiting.epoch);
+            self.heap.release(waiting.block, waiting.epoch);
+        }
+    }
+
+    /// Frees those whose other users have finished or are among `ordered`, which the lane's stream
+    /// has been made to wait for. Says whether there were any.
+    pub(super) fn release_ordered(&mut self, ordered: &[Work]) -> bool {
+        let is_over = |work: &Work| work.is_finished() || ordered.iter().any(|o| o.covers(work));
+        let ready = (self.waiting).extract_if(.., |waiting| waiting.others.iter().all(is_over));
+        let ready: Vec<_> = ready.collect();
+        let has_any = !ready.is_empty();
+        ready.into_iter().for_each(|one| self.release(one.block));
+        has_any
+    }
+
+    /// Has the blocks that wait for the lane's own work up to `epoch` wait only for the streams
+    /// that freed them, as the driver's would.
+    pub(crate) fn stop_waiting_for_own_work(&mut self, epoch: u64) {
+        let affected = self.waiting.iter_mut().filter(|one| one.epoch <= epoch);
+        affected.for_each(|waiting| waiting.epoch = 0);
+    }
+
+    /// Takes out of the lane the pages that wait for one other stream, and for nothing else.
+    /// `pages_within` gives the span of the whole pages in a block.
+    pub(super) fn take_waiting_pages(
+        &mut self,
+        pages_within: impl Fn(Range<u64>) -> Option<Range<u64>>,
+    ) -> Vec<(Range<u64>, Work)> {
+        let mut taken = Vec::new();
+        for waiting in std::mem::take(&mut self.waiting) {
+            let block = self.heap.block(&waiting.block).range();
+            let (pages, user) = match (pages_within(block.clone()), &waiting.others[..]) {
+                (Some(pages), [user])
+                    if user.stream().is_on_device() && waiting.epoch <= self.stream.finished() =>
+                {
+                    (pages, user.clone())
+                }
+                _ => {
+                    self.waiting.push(waiting);
+                    continue;
+                }
+            };
+            let mut middle = waiting.block;
+            if block.start < pages.start {
+                let (lower, rest) = self.heap.split(middle, pages.start);
+                self.release_after(lower, vec![user.clone()], 0);
+                middle = rest;
+            }
+            if pages.end < block.end {
+                let (rest, upper) = self.heap.split(middle, pages.end);
+                self.release_after(upper, vec![user.clone()], 0);
+                middle = rest;
+            }
+            self.heap.release(middle, 0);
+            self.withdraw(slice::from_ref(&pages));
+            taken.push((pages, user));
+        }
+        taken
+    }
+}
+
+/// Pages that come and go.
+impl LaneState {
+    /// The lane's epoch in which `work` ends. A lane changes hands only when all of its work has
+    /// finished, so that of an earlier stream is over.
+    pub(crate) fn epoch_of(&self, work: &Work) -> u64 {
+        if work.is_on(&self.stream) {
+            work.epoch()
+        } else {
+            0
+        }
+    }
+
+    /// Takes in `pages`, as free since `epoch`. Unless they `are_mapped`, no block may span two.
+    pub(crate) fn add_pages(
+        &mut self,
+        zone: Zone,
+        pages: Range<u64>,
+        epoch: u64,
+        are_mapped: bool,
+    ) {
+        self.latest_free = self.latest_free.max(epoch);
+        match are_mapped {
+            true => self.heap.add(zone, pages, epoch),
+            false => self.heap.add_apart(zone, pages, epoch),
+        }
+        self.counters.set_reserved(self.heap.bytes());
+    }
+
+    /// Gives up `pages`, which must be idle and in address order.
+    pub(crate) fn withdraw(&mut self, pages: &[Range<u64>]) {
+        self.heap.withdraw(pages);
+        self.counters.set_reserved(self.heap.bytes());
+    }
+
+    /// Gives up all pages, and returns the blocks that are live on them. None may be waiting.
+    pub(crate) fn take_everything(&mut self) -> Vec<LiveBlock> {
+        let blocks = self.live_blocks().collect();
+        self.loans.clear();
+        self.block_ids.clear();
+        self.heap = Heap::new();
+        self.counters.clear_levels();
+        blocks
+    }
+
+    /// Takes in `pages`, which no work uses, with `blocks` live on them in address order.
+    pub(crate) fn add_live_pages(&mut self, pages: Range<u64>, blocks: &[LiveBlock]) {
+        let is_small = blocks.iter().all(|live| live.block.size <= MAX_SMALL);
+        let zone = if is_small { Zone::Small } else { Zone::Large };
+        self.add_pages(zone, pages, 0, true);
+        let ranges: Vec<_> = blocks.iter().map(|live| live.block.range()).collect();
+        self.heap.withdraw(&ranges);
+        for LiveBlock { block, borrower } in blocks {
+            self.heap.add_live(zone, block);
+            self.counters.count_woken(block);
+            if let Some(borrower) = borrower {
+                self.note_loan(block.address, borrower);
+            }
+        }
+    }
+
+    pub(super) fn forget_everything(&mut self) {
+        self.waiting.clear();
+        self.take_everything();
+        self.counters.count_all_as_freed();
+    }
+}

@@ -1,0 +1,226 @@
+//! How far one stream has got.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
+use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use crate::sync::{Mutex, Rank};
+
+/// A fence, and the last epoch that it covers.
+#[derive(Clone)]
+struct Mark {
+    epoch: u64,
+    fence: Arc<dyn Fence>,
+    is_prompt: bool,
+}
+
+/// Divides the work of a stream into epochs, and knows which of them have finished.
+pub(crate) struct Timeline {
+    /// Tells streams apart in reports.
+    id: u64,
+    stream: Option<Box<dyn Stream>>,
+    /// Starts at 1, so that epoch 0 is always finished.
+    epoch: AtomicU64,
+    finished: AtomicU64,
+    closed: AtomicBool,
+    /// Oldest first. Held while a fence is made, so that the stream cannot be closed meanwhile.
+    marks: Mutex<VecDeque<Mark>>,
+}
+
+impl Timeline {
+    pub(crate) fn new(stream: impl Stream + 'static) -> Arc<Self> {
+        Self::with(Some(Box::new(stream)), VecDeque::new())
+    }
+
+    /// The timeline of work that is on no stream, and ends with `fence`.
+    pub(crate) fn ending_with(fence: Arc<dyn Fence>) -> Arc<Self> {
+        let mark = Mark {
+            epoch: u64::MAX,
+            fence,
+            is_prompt: false,
+        };
+        Self::with(None, VecDeque::from([mark]))
+    }
+
+    /// The timeline of the host, whose work is over by the time that its memory is freed.
+    pub(crate) fn immediate() -> Arc<Self> {
+        let timeline = Self::with(None, VecDeque::new());
+        timeline.closed.store(false, SeqCst);
+        timeline.finished.store(u64::MAX, SeqCst);
+        timeline
+    }
+
+    fn with(stream: Option<Box<dyn Stream>>, marks: VecDeque<Mark>) -> Arc<Self> {
+        static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+        Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, SeqCst),
+            closed: AtomicBool::new(stream.is_none()),
+            stream,
+            epoch: AtomicU64::new(1),
+            finished: AtomicU64::new(0),
+            marks: Mutex::new(Rank::Fences, marks),
+        })
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The epoch of all work queued so far. A fence moves it on before it is recorded.
+    #[inline]
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
+    }
+
+    /// The last epoch that is known to have finished.
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(SeqCst)
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(SeqCst)
+    }
+
+    /// See [`Stream::is_default`].
+    pub(crate) fn is_default(&self) -> bool {
+        self.stream
+            .as_ref()
+            .is_some_and(|stream| stream.is_default())
+    }
+
+    /// See [`Stream::is_on_device`].
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.stream
+            .as_ref()
+            .is_some_and(|stream| stream.is_on_device())
+    }
+
+    /// See [`Stream::context`].
+    pub(crate) fn context(&self) -> Option<u64> {
+        self.stream.as_ref()?.context()
+    }
+
+    /// Ends the current epoch with a prompt fence, if one can be made. Only for use in a call of
+    /// the program's that names the stream.
+    pub(crate) fn fence(&self) {
+        if self.is_on_device() && !self.is_closed() {
+            self.record(&mut self.marks.lock(), Urgency::Prompt);
+        }
+    }
+
+    /// To be called before the stream's handle becomes invalid.
+    pub(crate) fn close(&self) {
+        let mut marks = self.marks.lock();
+        if !self.closed.swap(true, SeqCst) {
+            self.record(&mut marks, Urgency::Last);
+            self.stream.iter().for_each(|stream| stream.close());
+        }
+    }
+
+    /// Like [`Self::close`], for a handle that is invalid already.
+    pub(crate) fn abandon(&self) {
+        let _marks = self.marks.lock();
+        self.closed.store(true, SeqCst);
+        self.stream.iter().for_each(|stream| stream.close());
+    }
+
+    /// Finds out how far the stream has got, after making sure that a fence covers `epoch`.
+    pub(crate) fn poll(&self, epoch: u64) -> u64 {
+        if epoch > self.finished() {
+            let mut marks = self.marks.lock();
+            self.find_or_record(&mut marks, epoch, Urgency::Routine);
+            self.drop_passed(&mut marks);
+        }
+        self.finished()
+    }
+
+    /// The last epoch that a pending fence covers, or 0.
+    pub(super) fn fenced(&self) -> u64 {
+        self.marks.lock().back().map_or(0, |mark| mark.epoch)
+    }
+
+    /// The last epoch that a prompt fence covers, or that has finished.
+    pub(crate) fn promptly_fenced(&self) -> u64 {
+        let marks = self.marks.lock();
+        let last = marks.iter().rfind(|mark| mark.is_prompt);
+        last.map_or(0, |mark| mark.epoch).max(self.finished())
+    }
+
+    pub(super) fn note_finished(&self, epoch: u64) {
+        self.finished.fetch_max(epoch, SeqCst);
+    }
+
+    /// A fence that covers `epoch`, and the last epoch that it covers. `None` if that has finished.
+    pub(super) fn pending_fence(&self, epoch: u64) -> Outcome<Option<(Arc<dyn Fence>, u64)>> {
+        // A forked child may get here, and must not wait for the lock.
+        if epoch <= self.finished() {
+            return Ok(None);
+        }
+        // Again under the lock, or another thread could see the fence pass and drop it in between.
+        let mut marks = self.marks.lock();
+        if epoch <= self.finished() {
+            return Ok(None);
+        }
+        let mark = self.find_or_record(&mut marks, epoch, Urgency::Pressing);
+        let mark = mark.ok_or(Status::NOT_READY)?;
+        Ok(Some((mark.fence, mark.epoch)))
+    }
+
+    /// Orders the stream's later work behind `fence`.
+    pub(super) fn wait_for(&self, fence: &dyn Fence) -> Outcome {
+        let stream = self.stream.as_ref().ok_or(Status::NOT_READY)?;
+        stream.wait_for(fence)
+    }
+
+    /// Begins a new epoch, and returns the one that has ended.
+    pub(super) fn next_epoch(&self) -> u64 {
+        // A closed stream gets no more work, so its last epoch has every later free too.
+        let last = if self.is_closed() { u64::MAX } else { 0 };
+        self.epoch.fetch_add(1, SeqCst).max(last)
+    }
+
+    /// Fences pass in order, so a search finds the last that has. Mostly that is the newest.
+    fn drop_passed(&self, marks: &mut VecDeque<Mark>) {
+        let mut passed = marks.partition_point(|mark| mark.epoch <= self.finished());
+        let (mut pending, mut next) = (marks.len(), marks.len().saturating_sub(1));
+        while passed < pending {
+            if marks[next].fence.has_passed() {
+                self.note_finished(marks[next].epoch);
+                passed = next + 1;
+            } else {
+                pending = next;
+            }
+            next = passed.midpoint(pending);
+        }
+        marks.drain(..passed);
+    }
+
+    fn find_or_record(
+        &self,
+        marks: &mut VecDeque<Mark>,
+        epoch: u64,
+        urgency: Urgency,
+    ) -> Option<Mark> {
+        let found = marks.get(marks.partition_point(|mark| mark.epoch < epoch));
+        found.cloned().or_else(|| self.record(marks, urgency))
+    }
+
+    fn record(&self, marks: &mut VecDeque<Mark>, urgency: Urgency) -> Option<Mark> {
+        if !marks.is_empty() && marks.len().is_multiple_of(FENCES_PER_POLL) {
+            self.drop_passed(marks);
+        }
+        let mark = Mark {
+            epoch: self.next_epoch(),
+            fence: self.stream.as_ref()?.fence(urgency)?,
+            is_prompt: urgency.is_prompt(),
+        };
+        if marks.len() == MAX_FENCES {
+            // The old ones stay: they are the ones from before whatever the stream is stuck on.
+            marks.pop_back();
+        }
+        marks.push_back(mark.clone());
+        Some(mark)
+    }
+}

@@ -1,0 +1,79 @@
+//! How long the host waits for work that keeps idle pages from being released.
+
+use std::time::{Duration, Instant};
+
+use super::work::Work;
+use crate::backend::{Outcome, Status};
+use crate::policy::tuning::{BRIEF_WAIT, POLL_INTERVAL, STALL};
+use crate::sync::assert_no_lock_is_held;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// Neither for work, nor for another thread that is in a miss.
+    Never,
+    /// For work, but only for a moment.
+    Briefly,
+    /// For another thread that is in a miss, but not for work.
+    ForLock,
+    /// For both, as long as the work makes progress.
+    WhileMoving,
+    /// For both, without a bound. Only where the program has asked tallow itself for that.
+    UntilDone,
+}
+
+impl Wait {
+    /// What a call that has run out of memory tries, in turn.
+    pub(crate) const BEFORE_FAILING: [Self; 2] = [Self::ForLock, Self::WhileMoving];
+
+    pub(crate) fn is_for_lock(self) -> bool {
+        !matches!(self, Self::Never | Self::Briefly)
+    }
+
+    pub(crate) fn is_long(self) -> bool {
+        matches!(self, Self::WhileMoving | Self::UntilDone)
+    }
+}
+
+/// Waits for the work of several streams, which share one allowance of time.
+pub(crate) struct Waiter {
+    wait: Wait,
+    deadline: Instant,
+    stall: Duration,
+}
+
+impl Waiter {
+    pub(crate) fn new(wait: Wait) -> Self {
+        Self {
+            wait,
+            deadline: Instant::now() + BRIEF_WAIT,
+            stall: STALL,
+        }
+    }
+
+    /// Fails only if the driver does. The work may not have finished even so.
+    pub(crate) fn wait_for(&mut self, work: &Work) -> Outcome {
+        let waited = match self.wait {
+            Wait::UntilDone => work.wait_on_host(),
+            Wait::WhileMoving => {
+                let start = Instant::now();
+                work.wait_while_it_moves(self.stall).inspect_err(|_| {
+                    self.stall = self.stall.saturating_sub(start.elapsed()).max(BRIEF_WAIT);
+                })
+            }
+            Wait::Never | Wait::Briefly | Wait::ForLock => {
+                let may_poll = self.wait == Wait::Briefly && work.stream().is_on_device();
+                while !work.poll() && may_poll && work.is_fenced() && Instant::now() < self.deadline
+                {
+                    assert_no_lock_is_held();
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                Ok(())
+            }
+        };
+        match waited {
+            // A graph, a capture, or work that is stuck: only the program can end those.
+            Err(Status::NOT_READY) => Ok(()),
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The work of one stream up to an epoch.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::timeline::Timeline;
+use crate::backend::{Outcome, Status};
+use crate::sync::assert_no_lock_is_held;
+
+#[derive(Clone)]
+pub(crate) struct Work {
+    stream: Arc<Timeline>,
+    epoch: u64,
+}
+
+impl Work {
+    pub(crate) fn new(stream: &Arc<Timeline>, epoch: u64) -> Self {
+        let stream = Arc::clone(stream);
+        Self { stream, epoch }
+    }
+
+    /// All that is queued on `stream`, and whatever joins it before the next fence.
+    pub(crate) fn queued_on(stream: &Arc<Timeline>) -> Self {
+        Self::new(stream, stream.epoch())
+    }
+
+    /// All that is queued on `stream`, and no more: its epoch ends here, with no fence.
+    pub(crate) fn until_now(stream: &Arc<Timeline>) -> Self {
+        Self::new(stream, stream.next_epoch())
+    }
+
+    /// The latest of `all` on each stream, which covers the rest.
+    pub(crate) fn merge<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let mut merged: Vec<Self> = Vec::new();
+        for work in all {
+            match merged.iter_mut().find(|known| known.is_on(&work.stream)) {
+                Some(known) => known.epoch = known.epoch.max(work.epoch),
+                None => merged.push(work.clone()),
+            }
+        }
+        merged
+    }
+
+    pub(crate) fn stream(&self) -> &Arc<Timeline> {
+        &self.stream
+    }
+
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub(crate) fn is_on(&self, stream: &Arc<Timeline>) -> bool {
+        Arc::ptr_eq(&self.stream, stream)
+    }
+
+    /// Whether `other` is a part of it.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.is_on(&other.stream) && self.epoch >= other.epoch
+    }
+
+    /// Goes by what is known, without asking the driver.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.epoch <= self.stream.finished()
+    }
+
+    /// Asks the driver whether it has finished.
+    pub(crate) fn poll(&self) -> bool {
+        self.epoch <= self.stream.poll(self.epoch)
+    }
+
+    /// To be called once the host has waited for it by other means.
+    pub(crate) fn note_finished(&self) {
+        self.stream.note_finished(self.epoch);
+    }
+
+    /// Whether polling can tell when it has finished.
+    pub(crate) fn is_fenced(&self) -> bool {
+        self.epoch <= self.stream.fenced()
+    }
+
+    /// Orders the later work of `waiter`, which is the caller's stream, behind it.
+    pub(crate) fn wait_on_device(&self, waiter: &Arc<Timeline>) -> Outcome {
+        if self.is_on(waiter) {
+            return Ok(());
+        }
+        let pending = self.stream.pending_fence(self.epoch)?;
+        pending.map_or(Ok(()), |(fence, _)| waiter.wait_for(&*fence))
+    }
+
+    /// Blocks until it has finished.
+    pub(crate) fn wait_on_host(&self) -> Outcome {
+        assert_no_lock_is_held();
+        if let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {
+            fence.wait()?;
+            self.stream.note_finished(epoch);
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no
+    /// fence for `limit`.
+    pub(super) fn wait_while_it_moves(&self, limit: Duration) -> Outcome {
+        assert_no_lock_is_held();
+        while let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {
+            let before = self.stream.poll(self.epoch);
+            match fence.wait_within(limit) {
+                Ok(()) => self.stream.note_finished(epoch),
+                Err(Status::NOT_READY) if self.stream.poll(self.epoch) > before => {}
+                Err(status) => return Err(status),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Finds idle pages, and takes them out of their lanes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Mapper;
+use crate::heap::{FreeBlock, Zone};
+use crate::lanes::{Lane, LaneGuard, LaneState};
+use crate::order::{Timeline, Work};
+use crate::policy::IdlePage;
+
+/// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
+#[derive(Default)]
+pub(crate) struct IdlePages<'a> {
+    lanes: Vec<(&'a Arc<Lane>, LaneGuard<'a>)>,
+    pages: Vec<IdlePage>,
+}
+
+/// An idle page that is in no lane's heap for the moment.
+pub(super) struct Claim {
+    pub(super) home: Range<u64>,
+    pub(super) lane: Arc<Lane>,
+    pub(super) zone: Zone,
+    /// The work that may still use it.
+    pub(super) users: Work,
+}
+
+impl<'a> IdlePages<'a> {
+    pub(crate) fn list(&self) -> &[IdlePage] {
+        &self.pages
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.pages.iter().map(IdlePage::size).sum()
+    }
+
+    pub(crate) fn retain(&mut self, keep: impl FnMut(&IdlePage) -> bool) {
+        self.pages.retain(keep);
+    }
+
+    /// The pages of `lanes` that no work is known to use.
+    pub(crate) fn finished(mapper: &Mapper<'_>, lanes: &'a [Arc<Lane>]) -> Self {
+        let mut idle = Self::default();
+        for lane in lanes {
+            let state = lane.lock();
+            let finished = state.stream().finished();
+            idle.include(mapper, lane, state, finished);
+        }
+        idle
+    }
+
+    /// The pages of one free block of `lane`, in address order.
+    pub(crate) fn of_block(
+        mapper: &Mapper<'_>,
+        lane: &'a Arc<Lane>,
+        state: LaneGuard<'a>,
+        block: FreeBlock,
+    ) -> Self {
+        let mut idle = Self::default();
+        idle.add(mapper, state.stream().finished(), block);
+        idle.lanes.push((lane, state));
+        idle
+    }
+
+    /// Adds the pages of `lane` whose epochs are at most `epoch`.
+    pub(crate) fn include(
+        &mut self,
+        mapper: &Mapper<'_>,
+        lane: &'a Arc<Lane>,
+        state: LaneGuard<'a>,
+        epoch: u64,
+    ) {
+        let (earlier, finished) = (self.pages.len(), state.stream().finished());
+        let blocks = state.heap().free_blocks(mapper.pages.properties().granule);
+        blocks.for_each(|block| self.add(mapper, finished, block));
+        if epoch != u64::MAX {
+            refine_epochs(&mut self.pages[earlier..], &state);
+            let too_late = self.pages.extract_if(earlier.., |page| page.epoch > epoch);
+            too_late.for_each(drop);
+        }
+        if self.pages.len() > earlier {
+            self.lanes.push((lane, state));
+        }
+    }
+
+    /// `block` is of the lane that will be listed next.
+    fn add(&mut self, mapper: &Mapper<'_>, finished: u64, block: FreeBlock) {
+        let (lane, homes) = (self.lanes.len() as u32, mapper.table.within(block.range));
+        self.pages.extend(homes.iter().map(|home| IdlePage {
+            home: home.range.clone(),
+            number: home.page,
+            zone: block.zone,
+            epoch: block.epoch,
+            is_finished: block.epoch <= finished,
+            lane,
+        }));
+    }
+
+    /// Puts the pages that `stream` must wait for last, the earliest freed first: a later free may
+    /// be behind work that waits for `stream`. Returns, in ascending order, the numbers of pages
+    /// that end with a whole epoch and hold `bytes`.
+    pub(crate) fn sort_by_wait(&mut self, stream: &Arc<Timeline>, bytes: u64) -> Vec<usize> {
+        let wait = |page: &IdlePage| {
+            let is_safe = page.is_finished || self.lanes[page.lane as usize].1.is_for(stream);
+            if is_safe { 0 } else { page.epoch }
+        };
+        self.pages.sort_by_key(wait);
+        let (mut counts, mut count, mut found) = (Vec::new(), 0, 0);
+        for epoch in self.pages.chunk_by(|one, other| wait(one) == wait(other)) {
+            count += epoch.len();
+            found += epoch.iter().map(IdlePage::size).sum::<u64>();
+            if found >= bytes {
+                counts.push(count);
+            }
+        }
+        counts
+    }
+
+    /// Takes the pages with these indices, in this order, and unlocks the lanes.
+    pub(super) fn claim(mut self, chosen: &[usize]) -> Vec<Claim> {
+        let pages = || chosen.iter().map(|&index| &self.pages[index]);
+        for (index, (_, state)) in self.lanes.iter_mut().enumerate() {
+            let own = pages().filter(|page| page.lane as usize == index);
+            let mut homes: Vec<_> = own.map(|page| page.home.clone()).collect();
+            homes.sort_unstable_by_key(|home| home.start);
+            state.withdraw(&homes);
+        }
+        let claim = |page: &IdlePage| {
+            let (lane, state) = &self.lanes[page.lane as usize];
+            Claim {
+                home: page.home.clone(),
+                lane: Arc::clone(lane),
+                zone: page.zone,
+                users: Work::new(state.stream(), page.epoch),
+            }
+        };
+        pages().map(claim).collect()
+    }
+}
+
+/// Gives each page the epoch of its own last free, where it has that of a merged block.
+fn refine_epochs(pages: &mut [IdlePage], state: &LaneState) {
+    let is_in_doubt = |page: &&mut IdlePage| !page.is_finished && page.zone == Zone::Large;
+    let mut pages: Vec<_> = pages.iter_mut().filter(is_in_doubt).collect();
+    if pages.is_empty() {
+        return;
+    }
+    pages.sort_unstable_by_key(|page| page.home.start);
+    let homes: Vec<_> = pages.iter().map(|page| page.home.clone()).collect();
+    for (page, epoch) in pages.into_iter().zip(state.heap().epochs_of(&homes)) {
+        page.epoch = page.epoch.min(epoch);
+        page.is_finished = page.epoch <= state.stream().finished();
+    }
+}
+
+impl Claim {
+    pub(super) fn size(&self) -> u64 {
+        self.home.end - self.home.start
+    }
+}
+
+impl Mapper<'_> {
+    /// See [`View::free_bytes`](crate::policy::View::free_bytes).
+    pub(crate) fn free_bytes_beside_pages(&self, state: &LaneState, zone: Zone) -> Vec<Range<u64>> {
+        let (heap, granule) = (state.heap(), self.pages.properties().granule);
+        let mut ranges = Vec::new();
+        let large = heap.free_blocks(granule).filter(|block| block.zone == zone);
+        large.for_each(|FreeBlock { range, .. }| {
+            let edges = match self.table.within(range.clone()) {
+                [] => [range, 0..0],
+                pages @ [first, ..] => {
+                    let last = &pages[pages.len() - 1];
+                    [range.start..first.range.start, last.range.end..range.end]
+                }
+            };
+            ranges.extend(edges.into_iter().filter(|edge| !edge.is_empty()));
+        });
+        let ends = heap.ends(zone).map(|end| end.range);
+        ranges.extend(ends.filter(|end| end.end - end.start < granule));
+        ranges.sort_unstable_by_key(|range| (range.start, range.end));
+        ranges
+    }
+
+    /// The bytes of the whole pages within `range`, which is a lane's.
+    pub(crate) fn page_bytes_within(&self, range: Range<u64>) -> u64 {
+        let pages = self.table.within(range).iter();
+        pages.map(|page| page.range.end - page.range.start).sum()
+    }
+}

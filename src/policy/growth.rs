@@ -1,0 +1,258 @@
+//! Chooses between new pages and moved ones, and how large new ones are.
+//!
+//! The driver charges by the page, hardly by the byte, which speaks for large pages. But one live
+//! block pins its whole page, which speaks for small ones. So a page is never larger than the
+//! block that it is made for, and the page that two blocks will share is as small as can be.
+
+use super::tuning::{
+    MAX_HALVINGS, MAX_PAGE, MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, UNPROVEN_PAGE,
+    WORTH_TRADING,
+};
+use super::view::IdlePage;
+use crate::Size;
+
+/// How far a miss may grow its pool.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    /// Bytes that may be created although idle pages could be moved instead.
+    slack: u64,
+    /// Bytes that can be created at all.
+    room: u64,
+    /// Bytes that may be created to replace pages whose release must wait for queued work.
+    advance: u64,
+    may_trade: bool,
+    max_page: u64,
+    granule: u64,
+}
+
+/// The state of a pool at a miss.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Situation {
+    /// The most bytes that it has needed at once, with this request.
+    pub(crate) high_water: u64,
+    pub(crate) reserved: u64,
+    /// Free, on pages that are partly in use.
+    pub(crate) stranded: u64,
+    /// What the card and the limits allow it to grow by.
+    pub(crate) room: u64,
+    /// Whether a new page costs no more than a moved one.
+    pub(crate) may_trade: bool,
+    /// Whether pages that were traded earlier have yet to be released.
+    pub(crate) has_pages_leaving: bool,
+    /// Whether a loop keeps moving the same pages to and fro.
+    pub(crate) is_thrashing: bool,
+}
+
+impl Budget {
+    pub(crate) fn new(slack: Size, granule: u64, pool: Situation) -> Self {
+        let Situation {
+            high_water, room, ..
+        } = pool;
+        let allowed = match pool.is_thrashing {
+            true => u64::MAX,
+            false => high_water.saturating_add(slack.of(high_water).max(MIN_SLACK)),
+        };
+        let max_page = MAX_PAGE
+            .min(high_water / PAGES_PER_POOL)
+            .min(room / PAGES_PER_ROOM);
+        let percent_stranded = pool.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
+        let max_page = max_page >> percent_stranded.min(MAX_HALVINGS);
+        let max_page = (max_page / granule).max(1) * granule;
+        Self {
+            slack: allowed.saturating_sub(pool.reserved).min(room),
+            room,
+            advance: if pool.has_pages_leaving { 0 } else { max_page },
+            may_trade: pool.may_trade,
+            max_page,
+            granule,
+        }
+    }
+
+    pub(crate) fn room(&self) -> u64 {
+        self.room
+    }
+
+    pub(super) fn slack(&self) -> u64 {
+        self.slack
+    }
+
+    fn in_pages(&self, bytes: u64) -> u64 {
+        bytes.next_multiple_of(self.granule)
+    }
+}
+
+/// Pages for unmapped addresses: the moved ones, then the new ones.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Filling {
+    /// Indices of idle pages.
+    pub(super) moved: Vec<usize>,
+    /// Sizes of new pages.
+    pub(super) created: Vec<u64>,
+    /// Indices of idle pages that go back to the driver to pay for new ones.
+    pub(super) traded: Vec<usize>,
+}
+
+/// Covers `lacking` bytes with new pages and with those of `idle` whose indices are `spare`.
+pub(super) fn fill(
+    lacking: u64,
+    idle: &[IdlePage],
+    spare: impl Iterator<Item = usize>,
+    budget: Budget,
+) -> Option<Filling> {
+    let mut spare: Vec<_> = spare.map(|index| (idle[index].size(), index)).collect();
+    spare.sort_unstable();
+    let (mut moved, mut rest) = (Vec::new(), lacking);
+    while budget.in_pages(rest) > budget.slack && !spare.is_empty() {
+        let (size, index) = take_nearest(&mut spare, budget.in_pages(rest));
+        moved.push(index);
+        rest = rest.saturating_sub(size);
+    }
+    let room_left = budget.room.checked_sub(budget.in_pages(rest))?;
+
+    let traded = take_misfits(
+        &mut moved,
+        idle,
+        lacking,
+        Budget {
+            room: room_left,
+            ..budget
+        },
+    );
+    let moved_bytes = moved.iter().map(|&index| idle[index].size()).sum();
+    let max_page = if traded.is_empty() {
+        budget.max_page / UNPROVEN_PAGE
+    } else {
+        budget.max_page
+    };
+    let max_page = (max_page / budget.granule).max(1) * budget.granule;
+    let created = cut(
+        lacking.saturating_sub(moved_bytes),
+        Budget { max_page, ..budget },
+    );
+    Some(Filling {
+        moved,
+        created,
+        traded,
+    })
+}
+
+/// Takes from `moved` the pages that are far too small or too large for the pool as it is now.
+/// Releasing a page costs about as much as moving it, so this is the moment to cut them anew.
+fn take_misfits(
+    moved: &mut Vec<usize>,
+    idle: &[IdlePage],
+    lacking: u64,
+    budget: Budget,
+) -> Vec<usize> {
+    let mut advance = budget.advance.min(budget.room);
+    let is_too_large = |index: usize| idle[index].size() > OVERSIZED * budget.max_page;
+    let misfits = moved.extract_if(.., |&mut index| {
+        let page = &idle[index];
+        let is_misfit =
+            is_too_large(index) || page.size() * WORTH_TRADING <= budget.max_page.min(lacking);
+        let cost = if page.is_finished { 0 } else { page.size() };
+        let is_taken = budget.may_trade && is_misfit && cost <= advance;
+        advance -= if is_taken { cost } else { 0 };
+        is_taken
+    });
+    let mut misfits: Vec<_> = misfits.collect();
+    if (misfits.len() as u64) < WORTH_TRADING && !misfits.iter().any(|&index| is_too_large(index)) {
+        moved.append(&mut misfits);
+    }
+    misfits
+}
+
+/// Takes from `pages`, which are in order of size, the largest of at most `bytes`, which makes for
+/// few calls, or else the smallest, which overshoots least.
+pub(super) fn take_nearest(pages: &mut Vec<(u64, usize)>, bytes: u64) -> (u64, usize) {
+    let fitting = pages.partition_point(|&(size, _)| size <= bytes);
+    pages.remove(fitting.saturating_sub(1))
+}
+
+/// Pages for `bytes`: equal ones that the block fills, and a granule for what is left over.
+fn cut(
+    bytes: u64,
+    Budget {
+        max_page, granule, ..
+    }: Budget,
+) -> Vec<u64> {
+    let granules = bytes / granule;
+    let count = granules.div_ceil(max_page / granule);
+    let filled = (0..count).map(|page| (granules + page) / count * granule);
+    filled
+        .chain((!bytes.is_multiple_of(granule)).then_some(granule))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUDGET: Budget = Budget {
+        may_trade: true,
+        slack: 0,
+        room: 1000,
+        advance: 0,
+        max_page: 40,
+        granule: 2,
+    };
+
+    fn fill_from(
+        lacking: u64,
+        sizes: &[u64],
+        is_finished: bool,
+        budget: Budget,
+    ) -> Option<Filling> {
+        let idle: Vec<_> = sizes
+            .iter()
+            .map(|&size| IdlePage::of_size(size, is_finished))
+            .collect();
+        fill(lacking, &idle, 0..idle.len(), budget)
+    }
+
+    #[test]
+    fn new_pages_are_even_and_the_shared_one_is_a_granule() {
+        assert_eq!(cut(87, BUDGET), [28, 28, 30, 2]);
+        assert_eq!(cut(80, BUDGET), [40, 40]);
+    }
+
+    #[test]
+    fn pages_move_only_for_what_the_slack_does_not_cover() {
+        let filling = fill_from(
+            70,
+            &[20, 40, 20],
+            true,
+            Budget {
+                slack: 10,
+                ..BUDGET
+            },
+        )
+        .unwrap();
+        assert_eq!((filling.moved, filling.created), (vec![1, 2], vec![10]));
+        assert_eq!(
+            fill_from(70, &[20], true, Budget { room: 48, ..BUDGET }),
+            None
+        );
+    }
+
+    #[test]
+    fn small_pages_are_traded_as_far_as_they_can_be_released_or_advanced() {
+        let filling = fill_from(40, &[4; 10], true, BUDGET).unwrap();
+        assert_eq!((filling.traded.len(), filling.created), (10, vec![40]));
+        assert_eq!(
+            fill_from(40, &[4; 10], false, BUDGET).unwrap().moved.len(),
+            10
+        );
+        let filling = fill_from(
+            40,
+            &[4; 10],
+            false,
+            Budget {
+                advance: 24,
+                ..BUDGET
+            },
+        )
+        .unwrap();
+        assert_eq!((filling.moved.len(), filling.created), (4, vec![24]));
+    }
+}

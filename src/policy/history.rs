@@ -1,0 +1,49 @@
+//! What a card's latest misses have in common.
+
+use std::collections::HashMap;
+
+use super::planner::Plan;
+use super::tuning::{LONG_RUN, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES};
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// How often pages were moved, by the size asked for and the bytes allocated at the time.
+    moves: HashMap<(u64, u64), u8>,
+    /// The size that pages were last mapped for, and how many times in a row.
+    run: (u64, u64),
+}
+
+impl History {
+    /// Whether this is a loop that would move the same pages to and fro for ever.
+    pub(crate) fn is_thrashing(&self, size: u64, allocated: u64, is_shared: bool) -> bool {
+        let most = if is_shared {
+            MAX_SHARED_REPEATS
+        } else {
+            MAX_REPEATS
+        };
+        let count = self.moves.get(&(size, allocated));
+        count.is_some_and(|&count| count >= most)
+    }
+
+    /// Whether to skip a page's last few bytes, so that a long run of blocks that are whole pages
+    /// do not each share a page with both neighbours.
+    pub(crate) fn is_worth_aligning(&self, size: u64, granule: u64) -> bool {
+        let (last, count) = self.run;
+        size == last && size.is_multiple_of(granule) && count * size >= LONG_RUN
+    }
+
+    pub(crate) fn note(&mut self, size: u64, allocated: u64, plan: &Plan) {
+        let has_moved = !plan.moved.is_empty() || !plan.traded.is_empty();
+        if has_moved || !plan.created.is_empty() {
+            let earlier = if self.run.0 == size { self.run.1 } else { 0 };
+            self.run = (size, earlier + 1);
+        }
+        if has_moved {
+            if self.moves.len() == REMEMBERED_MISSES {
+                self.moves.clear();
+            }
+            let count = self.moves.entry((size, allocated)).or_default();
+            *count = count.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Every decision about sizes and addresses: how far to grow, which pages to move, where to map them.
+//!
+//! All of it is pure. It takes no lock and knows no driver, so it can be tested alone. The
+//! constants are in [`tuning`], and a miss starts at [`plan`].
+
+mod growth;
+mod headroom;
+mod history;
+mod holes;
+mod planner;
+pub(crate) mod sizes;
+pub(crate) mod tuning;
+mod view;
+mod windows;
+
+pub(crate) use growth::{Budget, Situation};
+pub(crate) use headroom::{Looks, Refill};
+pub(crate) use history::History;
+pub(crate) use holes::Holes;
+pub(crate) use planner::{Goal, Plan, plan, suits};
+pub(crate) use view::{IdlePage, Mapping, View};

@@ -1,0 +1,231 @@
+//! Turns a goal into a plan: which idle pages to use and where, and which new ones to create.
+
+use std::cmp::Reverse;
+
+use super::growth::{self, Budget, Filling};
+use super::tuning::{MOSTLY_MOVED, OWN_PLACE, WORTH_CONTINUING};
+use super::view::{IdlePage, View};
+use super::windows::{self, Need};
+use crate::heap::{Request, Zone};
+
+/// What a lane needs pages for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Goal {
+    /// A block of this size, anywhere.
+    Block(u64),
+    /// The same on one page, for a card that cannot map.
+    WholePage(u64),
+    /// The same on a new page that has unmapped addresses on both sides.
+    GuardedPage(u64),
+    /// At least `bytes` at `start`, where a block ends.
+    AtLeast { start: u64, bytes: u64 },
+    /// Exactly `bytes`, which are whole granules, at the unmapped address `start`.
+    Exactly { start: u64, bytes: u64 },
+}
+
+/// Pages in a row: those that stay where they are mapped, then moved ones, then new ones.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Plan {
+    /// Indices of idle pages, each with the address of the home or alias that is used.
+    pub(crate) in_place: Vec<(usize, u64)>,
+    /// Where the moved and the new pages begin.
+    pub(crate) start: u64,
+    /// Indices of idle pages.
+    pub(crate) moved: Vec<usize>,
+    /// Sizes of new pages.
+    pub(crate) created: Vec<u64>,
+    /// Indices of idle pages that go back to the driver to pay for new ones.
+    pub(crate) traded: Vec<usize>,
+}
+
+impl Plan {
+    fn new(in_place: Vec<(usize, u64)>, start: u64, filling: Filling) -> Self {
+        Self {
+            in_place,
+            start,
+            moved: filling.moved,
+            created: filling.created,
+            traded: filling.traded,
+        }
+    }
+
+    /// Uses these pages at their homes, which must lie in a row.
+    pub(crate) fn at_homes(pages: &[IdlePage]) -> Self {
+        let homes = pages.iter().map(|page| page.home.start);
+        Self::new(homes.enumerate().collect(), 0, Filling::default())
+    }
+
+    fn one_new_page(start: u64, size: u64, budget: Budget) -> Option<Self> {
+        (size <= budget.room()).then(|| Self {
+            start,
+            created: vec![size],
+            ..Self::default()
+        })
+    }
+}
+
+/// Whether a plan for `request` should be offered `page`. A card that `is_pressed` is less choosy.
+pub(crate) fn suits(
+    page: &IdlePage,
+    request: Request,
+    granule: u64,
+    budget: Option<Budget>,
+    is_pressed: bool,
+) -> bool {
+    // A small block would pin a large page for a long time.
+    let is_too_large = request.zone() == Zone::Small && page.size() > granule && !is_pressed;
+    // Zones that took each other's pages in turn would keep a loop from settling.
+    let must_cross_zones =
+        || budget.is_some_and(|budget| budget.slack() < request.size().next_multiple_of(granule));
+    !is_too_large && (page.zone == request.zone() || must_cross_zones())
+}
+
+/// Without a budget, only a plan that needs no driver call will do.
+pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Option<Plan> {
+    let View { idle, granule, .. } = *view;
+    match goal {
+        Goal::Block(size) => block(view, size, budget),
+        Goal::WholePage(size) => {
+            let fitting = (0..idle.len()).filter(|&index| idle[index].size() >= size);
+            match fitting.min_by_key(|&index| idle[index].size()) {
+                Some(index) => {
+                    let in_place = vec![(index, idle[index].home.start)];
+                    Some(Plan::new(in_place, 0, Filling::default()))
+                }
+                None => Plan::one_new_page(0, size.next_multiple_of(granule), budget?),
+            }
+        }
+        Goal::GuardedPage(size) => {
+            let size = size.next_multiple_of(granule);
+            let guard = view.holes.find(granule + size + granule)?;
+            Plan::one_new_page(guard + granule, size, budget?)
+        }
+        Goal::AtLeast { start, bytes } => {
+            (view.holes.after(start) >= bytes + overshoot(view)).then_some(())?;
+            let filling = growth::fill(bytes, idle, 0..idle.len(), budget?)?;
+            Some(Plan::new(Vec::new(), start, filling))
+        }
+        Goal::Exactly { start, bytes } => {
+            let mut moved: Vec<_> = (0..idle.len()).collect();
+            moved.sort_by_key(|&index| Reverse(idle[index].size()));
+            let mut rest = bytes;
+            moved.retain(|&index| {
+                let left = rest.checked_sub(idle[index].size());
+                left.map(|left| rest = left).is_some()
+            });
+            let new = growth::fill(rest, &[], 0..0, budget?)?;
+            Some(Plan::new(Vec::new(), start, Filling { moved, ..new }))
+        }
+    }
+}
+
+fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<Plan> {
+    let idle = view.idle;
+    // A block that is made of moved pages is likely to come back a little larger, as a KV cache
+    // does. At addresses of its own it can then be lengthened instead of being moved again.
+    let will_move = budget.is_some_and(|budget| size > budget.slack().max(OWN_PLACE))
+        && idle.iter().map(IdlePage::size).sum::<u64>() >= size / MOSTLY_MOVED;
+    let least = if will_move {
+        size / WORTH_CONTINUING
+    } else {
+        0
+    };
+    let spots = windows::spots(view);
+    let choose = |margin| {
+        let need = Need {
+            size,
+            least,
+            margin,
+        };
+        windows::choose_window(&spots, idle.len(), view.holes, need)
+    };
+    let margin = budget.map_or(0, |_| overshoot(view));
+    let window = choose(margin).or_else(|| choose(0).filter(|_| idle.is_empty()))?;
+    if window.lacking == 0 {
+        return Some(Plan::new(window.pages, window.end, Filling::default()));
+    }
+    let budget = budget?;
+    let mut is_spare = vec![true; idle.len()];
+    for &(index, _) in &window.pages {
+        is_spare[index] = false;
+    }
+    let spare = (0..idle.len()).filter(|&index| is_spare[index]);
+    let filling = growth::fill(window.lacking, idle, spare, budget)?;
+    Some(Plan::new(window.pages, window.end, filling))
+}
+
+/// How far a block's last page may reach past its end: by nearly the page's whole size.
+fn overshoot(view: &View<'_>) -> u64 {
+    let sizes = view.idle.iter().map(IdlePage::size);
+    sizes.fold(view.granule, u64::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+    use crate::Size;
+    use crate::policy::{Holes, Mapping, Situation};
+
+    const MIB: u64 = 1 << 20;
+
+    /// Plans on a card whose first 100 MiB of addresses are mapped, with idle pages at `homes`.
+    fn plan_with(homes: &[Range<u64>], goal: Goal, room: Option<u64>) -> Option<Plan> {
+        let idle = homes.iter().enumerate().map(|(number, home)| IdlePage {
+            home: home.start * MIB..home.end * MIB,
+            number,
+            ..IdlePage::of_size(0, true)
+        });
+        let idle: Vec<_> = idle.collect();
+        let mappings = idle.iter().map(|page| Mapping {
+            range: page.home.clone(),
+            page: page.number,
+        });
+        let view = View {
+            idle: &idle,
+            free_bytes: &[],
+            mappings: &mappings.collect::<Vec<_>>(),
+            holes: &Holes::new(Some(100 * MIB..1000 * MIB), 2 * MIB),
+            granule: 2 * MIB,
+        };
+        let budget = room.map(|room| {
+            let pool = Situation {
+                high_water: 50 * MIB,
+                reserved: 100 * MIB,
+                room: room * MIB,
+                ..Situation::default()
+            };
+            Budget::new(Size::bytes(0), view.granule, pool)
+        });
+        plan(&view, goal, budget)
+    }
+
+    #[test]
+    fn pages_in_a_row_serve_without_a_budget_and_scattered_ones_are_moved() {
+        let goal = Goal::Block(20 * MIB);
+        let in_a_row = plan_with(&[10..20, 20..30], goal, None).unwrap();
+        assert_eq!(in_a_row.in_place, [(0, 10 * MIB), (1, 20 * MIB)]);
+        assert_eq!(plan_with(&[10..20, 30..40], goal, None), None);
+        let scattered = plan_with(&[10..20, 30..40], goal, Some(0)).unwrap();
+        assert_eq!((scattered.moved.len(), scattered.created), (2, vec![]));
+    }
+
+    #[test]
+    fn an_exact_range_takes_only_the_pages_that_fit() {
+        let (start, bytes) = (100 * MIB, 12 * MIB);
+        let homes = [0..20, 20..30];
+        let plan = plan_with(&homes, Goal::Exactly { start, bytes }, Some(2)).unwrap();
+        assert_eq!((plan.moved, plan.created), (vec![1], vec![2 * MIB]));
+        let plan = plan_with(&homes, Goal::AtLeast { start, bytes }, Some(0)).unwrap();
+        assert_eq!((plan.moved, plan.created), (vec![1, 0], vec![]));
+    }
+
+    #[test]
+    fn a_guarded_page_is_new_and_begins_after_a_hole() {
+        let homes = [0..20, 20..30];
+        let plan = plan_with(&homes, Goal::GuardedPage(MIB), Some(2)).unwrap();
+        assert_eq!((plan.start, plan.created), (102 * MIB, vec![2 * MIB]));
+        assert_eq!(plan_with(&homes, Goal::GuardedPage(3 * MIB), Some(2)), None);
+    }
+}

@@ -1,0 +1,200 @@
+//! Finds addresses at which a block would need few driver calls, or none.
+//!
+//! A *spot* is a range of addresses that could serve at once: the home or an alias of an idle
+//! page, or free bytes that the lane has on a partly used page. A *window* is a row of adjacent
+//! spots in which no page comes twice.
+//!
+//! ```text
+//!   live | free bytes | home of A | alias of C | live       a window that may be long enough
+//!   live | free bytes | home of B | unmapped ...            a window that can be lengthened
+//! ```
+
+use std::ops::Range;
+
+use super::holes::Holes;
+use super::view::View;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Spot {
+    range: Range<u64>,
+    /// An index into the idle pages.
+    page: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Need {
+    pub(super) size: u64,
+    /// A shorter window is not worth lengthening.
+    pub(super) least: u64,
+    /// How far the last page may reach past the block.
+    pub(super) margin: u64,
+}
+
+/// The start of a block, as far as it is mapped already.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Window {
+    /// The idle pages that it uses, each with its address there.
+    pub(super) pages: Vec<(usize, u64)>,
+    /// Where the rest must be mapped.
+    pub(super) end: u64,
+    /// How many bytes the rest has.
+    pub(super) lacking: u64,
+}
+
+/// The lane's free bytes and every place where an idle page is mapped, in address order.
+pub(super) fn spots(view: &View<'_>) -> Vec<Spot> {
+    let spot = |range: &Range<u64>| Spot {
+        range: range.clone(),
+        page: None,
+    };
+    let mut free_bytes = view.free_bytes.iter().map(spot).peekable();
+    let Some(last_number) = view.idle.iter().map(|page| page.number).max() else {
+        return free_bytes.collect();
+    };
+    let mut indices = vec![None; last_number + 1];
+    for (index, page) in view.idle.iter().enumerate() {
+        indices[page.number] = Some(index);
+    }
+    let mut spots = Vec::with_capacity(view.free_bytes.len() + view.mappings.len());
+    for mapping in view.mappings {
+        if let Some(&page @ Some(_)) = indices.get(mapping.page) {
+            let range = mapping.range.clone();
+            while let Some(below) = free_bytes.next_if(|spot| spot.range.start <= range.start) {
+                spots.push(below);
+            }
+            spots.push(Spot { range, page });
+        }
+    }
+    spots.extend(free_bytes);
+    spots
+}
+
+/// The shortest window that holds the block. Failing that, the longest that can be lengthened, or
+/// an empty one at a new place.
+pub(super) fn choose_window(
+    spots: &[Spot],
+    page_count: usize,
+    holes: &Holes,
+    Need {
+        size,
+        least,
+        margin,
+    }: Need,
+) -> Option<Window> {
+    let length = |window: &[Spot]| window[window.len() - 1].range.end - window[0].range.start;
+    let (mut whole, mut partial): (Option<&[Spot]>, Option<&[Spot]>) = (None, None);
+    for window in longest_windows(spots, page_count) {
+        let end = window[window.len() - 1].range.end;
+        if length(window) >= size {
+            if whole.is_none_or(|best| length(window) < length(best)) {
+                whole = Some(window);
+            }
+        } else if length(window) >= least
+            && partial.is_none_or(|best| length(window) > length(best))
+            && holes.after(end) >= size - length(window) + margin
+        {
+            partial = Some(window);
+        }
+    }
+
+    let Some(window) = whole.or(partial) else {
+        return Some(Window {
+            pages: Vec::new(),
+            end: holes.find(size + margin)?,
+            lacking: size,
+        });
+    };
+    let block_end = window[0].range.start + size;
+    let used = &window[..window.partition_point(|spot| spot.range.start < block_end)];
+    let end = used[used.len() - 1].range.end;
+    Some(Window {
+        pages: used
+            .iter()
+            .filter_map(|spot| Some((spot.page?, spot.range.start)))
+            .collect(),
+        end,
+        lacking: block_end.saturating_sub(end),
+    })
+}
+
+/// Every window that no further spot can be added to.
+fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[Spot]> {
+    // For each page, one more than the index of its latest spot.
+    let mut seen = vec![0; page_count];
+    let mut first = 0;
+    (0..spots.len()).filter_map(move |last| {
+        if let Some(page) = spots[last].page {
+            seen[page] = last + 1;
+        }
+        let next_first = match spots.get(last + 1) {
+            Some(next) if next.range.start == spots[last].range.end => {
+                next.page.map_or(first, |page| seen[page].max(first))
+            }
+            _ => last + 1,
+        };
+        let window = &spots[std::mem::replace(&mut first, next_first)..=last];
+        (window.len() > last + 1 - next_first).then_some(window)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(spots: &[(Range<u64>, Option<usize>)], hole: Range<u64>, size: u64) -> Window {
+        let spots: Vec<_> = spots
+            .iter()
+            .cloned()
+            .map(|(range, page)| Spot { range, page })
+            .collect();
+        choose_window(
+            &spots,
+            3,
+            &Holes::new(Some(hole), 10),
+            Need {
+                size,
+                ..Need::default()
+            },
+        )
+        .unwrap()
+    }
+
+    #[test]
+    fn a_page_is_never_used_at_two_addresses() {
+        let spots = [
+            (0..10, Some(0)),
+            (10..20, Some(1)),
+            (20..30, Some(0)),
+            (30..40, Some(2)),
+        ];
+        assert_eq!(
+            choose(&spots, 40..90, 30).pages,
+            [(1, 10), (0, 20), (2, 30)]
+        );
+        assert_eq!(choose(&spots, 40..90, 35).lacking, 5);
+    }
+
+    #[test]
+    fn the_tightest_window_wins_and_only_its_start_is_used() {
+        let spots = [
+            (0..50, Some(0)),
+            (67..70, None),
+            (70..80, Some(1)),
+            (80..90, Some(2)),
+        ];
+        let window = choose(&spots, 200..300, 12);
+        assert_eq!((window.pages, window.lacking), (vec![(1, 70)], 0));
+    }
+
+    #[test]
+    fn only_a_window_before_a_large_enough_hole_is_lengthened() {
+        let spots = [(0..30, Some(0)), (96..100, None)];
+        let window = choose(&spots, 100..200, 40);
+        assert_eq!(
+            (window.pages, window.end, window.lacking),
+            (vec![], 100, 36)
+        );
+        let window = choose(&spots, 110..200, 40);
+        assert_eq!((window.end, window.lacking), (110, 40));
+    }
+}

@@ -1,0 +1,193 @@
+//! The settings, and a card for each GPU that has been used.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use once_cell::sync::OnceCell;
+
+use super::pinned::PinnedCard;
+use super::scopes::DeviceScopes;
+use super::simulator::RaceDetector;
+use super::watched::Generation;
+use super::{guard_against_fork, is_forked, sweeper};
+use crate::backend::cuda::{CudaBackend, Driver, HostPages, MAX_DEVICES};
+use crate::backend::{Backend, Outcome, Status};
+use crate::card::Card;
+use crate::config::CardSettings;
+use crate::lanes::Observer;
+use crate::{Config, Size};
+
+pub(crate) struct Gpus {
+    driver: &'static Driver,
+    generation: Arc<Generation>,
+    config: Config,
+    /// For every card.
+    observers: Vec<Arc<dyn Observer>>,
+    race_detector: Option<RaceDetector>,
+    slots: Box<[OnceCell<Gpu>]>,
+}
+
+pub(crate) struct Gpu {
+    card: Card,
+    scopes: DeviceScopes,
+    pinned: OnceCell<PinnedCard>,
+}
+
+impl Gpu {
+    pub(crate) fn card(&self) -> &Card {
+        &self.card
+    }
+
+    pub(crate) fn scopes(&self) -> &DeviceScopes {
+        &self.scopes
+    }
+
+    /// Its cache of pinned host memory, if that has been used.
+    pub(super) fn pinned(&self) -> Option<&PinnedCard> {
+        self.pinned.get()
+    }
+}
+
+impl Gpus {
+    pub(super) fn new(
+        driver: &'static Driver,
+        generation: Arc<Generation>,
+        config: Config,
+        observers: Vec<Arc<dyn Observer>>,
+        race_detector: Option<RaceDetector>,
+    ) -> Self {
+        Self {
+            driver,
+            generation,
+            config,
+            observers,
+            race_detector,
+            slots: (0..MAX_DEVICES).map(|_| OnceCell::new()).collect(),
+        }
+    }
+
+    pub(crate) fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(crate) fn opened(&self, device: i32) -> Option<&Gpu> {
+        self.slots.get(device as usize)?.get()
+    }
+
+    /// The card of the thread's current context, if it has been opened.
+    pub(super) fn current_card(&self) -> Option<&Card> {
+        Some(&self.opened(self.driver.current_device().ok()?)?.card)
+    }
+
+    /// Those that have been opened.
+    pub(crate) fn cards(&self) -> impl Iterator<Item = &Card> {
+        (self.slots.iter()).filter_map(|slot| Some(&slot.get()?.card))
+    }
+
+    pub(crate) fn card_covering(&self, address: u64) -> Option<&Card> {
+        (self.cards().flat_map(Card::with_overflow)).find(|card| card.covers(address))
+    }
+
+    /// Opens the GPU's card when it is first asked for.
+    pub(crate) fn open(&'static self, device: i32) -> Outcome<&'static Gpu> {
+        if is_forked() {
+            return Err(Status::NOT_INITIALIZED);
+        }
+        let slot = self.slots.get(device as usize);
+        let slot = slot.ok_or(Status::INVALID_DEVICE)?;
+        if let Some(gpu) = slot.get() {
+            return Ok(gpu);
+        }
+        // Before the cell, since each may take the loader's lock.
+        self.driver.device_count()?;
+        guard_against_fork();
+        if let Some(period) = self.config.release_idle_after {
+            sweeper::start(period, || self.release_unneeded());
+        }
+        slot.get_or_try_init(|| {
+            let card = Card::new(
+                device as usize,
+                self.open_backend(device)?,
+                self.config.card,
+            );
+            for observer in &self.observers {
+                card.lanes().observers().add(Arc::clone(observer));
+            }
+            if self.config.observe_only {
+                card.supply().limit().set(u64::MAX);
+            } else {
+                self.open_overflow(&card);
+                let detector = self.race_detector.iter();
+                detector.for_each(|one| card.with_overflow().for_each(|card| one.watch(card)));
+            }
+            Ok(Gpu {
+                card,
+                scopes: DeviceScopes::new(&self.generation),
+                pinned: OnceCell::new(),
+            })
+        })
+    }
+
+    /// Opens the GPU's pinned cache when it is first asked for. It serves also while tallow is
+    /// disabled, since the driver has no such cache.
+    pub(crate) fn open_pinned(&'static self, device: i32) -> Outcome<&'static PinnedCard> {
+        let new = || PinnedCard::new(self.driver, device, self.settings_for_host_pages());
+        Ok(self.open(device)?.pinned.get_or_init(new))
+    }
+
+    fn release_unneeded(&self) {
+        let gpus = self.slots.iter().filter_map(OnceCell::get);
+        for gpu in gpus.filter(|_| self.config.enabled && !self.config.observe_only) {
+            gpu.card.release_unneeded();
+            (gpu.pinned()).inspect(|pinned| pinned.card().release_unneeded());
+        }
+    }
+
+    fn open_backend(&self, device: i32) -> Outcome<CudaBackend> {
+        let pools = Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+        if !self.driver.device_has(device, pools)? {
+            log::warn!(
+                "GPU {device} has no stream-ordered allocation: frameworks make plain allocations \
+                 there, which tallow counts but cannot cache"
+            );
+        }
+        let mut backend = CudaBackend::open(self.driver, device)?;
+        if self.config.registrable {
+            backend.make_registrable()?;
+        }
+        if self.config.peer_access && !self.config.observe_only {
+            backend.admit_peers()?;
+        }
+        if self.config.card.guard_pages && !backend.properties().can_map() {
+            log::warn!("GPU {device} has no guard pages, which need virtual memory");
+        }
+        Ok(backend)
+    }
+
+    fn open_overflow(&self, card: &Card) {
+        let ordinal = card.ordinal();
+        let bytes = self.config.overflow.of(card.properties().capacity);
+        if bytes == 0 {
+            return;
+        }
+        match HostPages::open(self.driver, ordinal as i32, bytes) {
+            Ok(pages) => {
+                card.overflow_to(Card::new(ordinal, pages, self.settings_for_host_pages()))
+            }
+            Err(status) => log::warn!("GPU {ordinal} cannot overflow to host memory: {status}"),
+        }
+    }
+
+    /// The limit and the headroom are meant for the GPU's own memory.
+    fn settings_for_host_pages(&self) -> CardSettings {
+        CardSettings {
+            headroom: Some(Size::bytes(0)),
+            limit: None,
+            ..self.config.card
+        }
+    }
+}

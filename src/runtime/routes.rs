@@ -1,0 +1,228 @@
+//! Each thread's memory of which lane serves which stream, so that a hit takes no shared lock.
+//!
+//! A route is drawn from state that is [watched](super::watched), so any change there voids it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use super::gpus::Gpus;
+use super::scopes::{self, OpenPool};
+use super::{Runtime, serving};
+use crate::backend::cuda::{Driver, NamedStream, capture};
+use crate::card::Card;
+use crate::lanes::Lane;
+
+thread_local! {
+    static ROUTES: RefCell<Routes> = const {
+        RefCell::new(Routes {
+            runtime: None,
+            generation: 0,
+            routes: Vec::new(),
+            pools: BTreeMap::new(),
+        })
+    };
+}
+
+struct Routes {
+    runtime: Option<&'static Runtime>,
+    /// The runtime's, when the routes were made.
+    generation: u64,
+    /// Those that serve new blocks come first.
+    routes: Vec<Route>,
+    /// The pool that the thread has chosen for each device.
+    pools: BTreeMap<usize, Arc<OpenPool>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Route {
+    key: Key,
+    card: &'static Card,
+    lane: Arc<Lane>,
+    /// The id of the pool that the thread had chosen when it was made.
+    choice: Option<u64>,
+    /// That choice still holds, so it serves new blocks. Otherwise it only takes its own back.
+    is_chosen: bool,
+    /// The stream must be asked whether it is capturing.
+    may_be_capturing: bool,
+    /// The debug mode has to see every call, so there no route makes hits.
+    makes_hits: bool,
+    /// That of a device-wide scope.
+    device_label: u32,
+    /// Weak, or an idle thread would keep the pool open. `None` for the default pool.
+    pool: Option<Weak<OpenPool>>,
+}
+
+/// A route, and what keeps its pool open, so that its lane is not dropped in the middle of a miss.
+pub(crate) type OpenRoute = (Route, Option<Arc<OpenPool>>);
+
+impl Route {
+    #[inline]
+    pub(crate) fn card(&self) -> &'static Card {
+        self.card
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
+        &self.lane
+    }
+
+    /// What a new block is labelled with; 0 for nothing.
+    #[inline]
+    pub(crate) fn label(&self) -> u32 {
+        scopes::label_or(self.device_label)
+    }
+
+    /// `stream` must be the route's.
+    #[inline]
+    pub(super) fn is_capturing(&self, driver: &Driver, stream: NamedStream) -> bool {
+        self.may_be_capturing && stream.is_capturing(driver)
+    }
+
+    fn open(self) -> Option<OpenRoute> {
+        let pool = match &self.pool {
+            Some(pool) => Some(pool.upgrade()?),
+            None => None,
+        };
+        Some((self, pool))
+    }
+}
+
+/// A stream's handle, and the id of the current context. A default stream's handle means nothing
+/// without that, and any other may mean a new stream after a reset that tallow has not seen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    stream: usize,
+    context: u64,
+}
+
+impl Key {
+    #[inline]
+    fn new(driver: &Driver, stream: NamedStream) -> Option<Self> {
+        let context = match driver.current_context_id() {
+            Err(_) if !stream.is_default() => u64::MAX,
+            id => id.ok()?,
+        };
+        let stream = stream.handle();
+        Some(Self { stream, context })
+    }
+}
+
+/// Runs `hit` on the thread's known route for new blocks on `stream`.
+#[inline(always)]
+pub(super) fn to_allocate<T>(
+    stream: NamedStream,
+    hit: impl FnOnce(&Route) -> Option<T>,
+) -> Option<T> {
+    with_known(stream, |driver, routes, key| {
+        let route = routes.iter().find(|route| route.key == key)?;
+        let can_hit = route.is_chosen & route.makes_hits && !route.is_capturing(driver, stream);
+        can_hit.then(|| hit(route))?
+    })
+}
+
+/// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
+#[inline(always)]
+pub(super) fn to_free(stream: NamedStream, hit: impl Fn(&Route) -> bool) -> bool {
+    let freed = with_known(stream, |driver, routes, key| {
+        let mut routes = routes.iter().filter(|route| route.key == key);
+        let first = routes.next()?;
+        let can_hit = first.makes_hits && !first.is_capturing(driver, stream);
+        (can_hit && (hit(first) || routes.any(&hit))).then_some(())
+    });
+    freed.is_some()
+}
+
+#[inline(always)]
+fn with_known<T>(
+    stream: NamedStream,
+    call: impl FnOnce(&Driver, &[Route], Key) -> Option<T>,
+) -> Option<T> {
+    let result = ROUTES.try_with(
+        #[inline(always)]
+        |known| {
+            let known = known.try_borrow().ok()?;
+            let runtime = known.runtime?;
+            if known.generation != runtime.generation.now() {
+                return None;
+            }
+            let driver = &runtime.driver;
+            call(driver, &known.routes, Key::new(driver, stream)?)
+        },
+    );
+    result.ok()?
+}
+
+/// The route for new blocks on `stream`, unless the driver is to serve it.
+pub(crate) fn find(stream: NamedStream) -> Option<OpenRoute> {
+    let known = with_known(stream, |_, routes, key| {
+        let is_it = |route: &&Route| route.key == key && route.is_chosen;
+        routes.iter().find(is_it).cloned()
+    });
+    (known.and_then(Route::open)).or_else(|| make(Runtime::get().ok()?, serving()?, stream))
+}
+
+fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> Option<OpenRoute> {
+    // The first look at a default stream enters it, which would void the new route at once.
+    runtime.stream(stream).ok()??;
+    // Whatever changes from here on voids the route.
+    let generation = runtime.generation.now();
+    let key = Key::new(&runtime.driver, stream)?;
+    let known = runtime.stream(stream).ok()??;
+    let device = known.context.device();
+    runtime.driver_pools.uses_default(device).then_some(())?;
+    let gpu = gpus.open(device).ok()?;
+    let (card, chosen) = (gpu.card(), chosen_pool(gpu.card().ordinal()));
+    let choice = chosen.as_ref().map(|open| open.pool().id());
+    let (device_pool, device_label) = gpu.scopes().in_force();
+    let open = chosen.or(device_pool);
+    let pool = (open.as_ref()).map_or(card.default_pool(), |open| open.pool());
+    let route = Route {
+        key,
+        card,
+        lane: card.lanes().open(pool, &known.timeline),
+        choice,
+        is_chosen: true,
+        may_be_capturing: stream != NamedStream::LEGACY && capture::may_be_under_way(),
+        makes_hits: !gpus.config().is_debugging(),
+        device_label,
+        pool: open.as_ref().map(Arc::downgrade),
+    };
+    update(|known| {
+        if std::mem::replace(&mut known.generation, generation) != generation {
+            known.routes.clear();
+        }
+        known.runtime = Some(runtime);
+        let is_replaced = |old: &Route| (old.key, old.choice) == (key, choice);
+        (known.routes).retain(|old| !is_replaced(old) && !old.lane.pool().is_retired());
+        known.routes.insert(0, route.clone());
+    });
+    Some((route, open))
+}
+
+/// The pool that this thread has chosen for `device`.
+pub(crate) fn chosen_pool(device: usize) -> Option<Arc<OpenPool>> {
+    let chosen = ROUTES.try_with(|known| known.try_borrow().ok()?.pools.get(&device).cloned());
+    chosen.ok()?
+}
+
+/// Chooses this thread's pool for `device`, and returns the earlier choice.
+pub(crate) fn choose_pool(device: usize, pool: Option<Arc<OpenPool>>) -> Option<Arc<OpenPool>> {
+    update(|known| {
+        let choice = pool.as_ref().map(|open| open.pool().id());
+        for route in (known.routes.iter_mut()).filter(|route| route.card.ordinal() == device) {
+            route.is_chosen = route.choice == choice;
+        }
+        known.routes.sort_unstable_by_key(|route| !route.is_chosen);
+        match pool {
+            Some(pool) => known.pools.insert(device, pool),
+            None => known.pools.remove(&device),
+        }
+    })?
+}
+
+/// Does nothing while the thread is exiting.
+fn update<T>(change: impl FnOnce(&mut Routes) -> T) -> Option<T> {
+    let result = ROUTES.try_with(|known| Some(change(&mut *known.try_borrow_mut().ok()?)));
+    result.ok()?
+}
