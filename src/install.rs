@@ -103,7 +103,7 @@ pub fn check<T, E>(
     allocate_and_free: impl FnOnce() -> Result<T, E>,
 ) -> Result<Result<T, E>, Error> {
     installed()?;
-    let (Some(gpus), Ok(runtime)) = (runtime::watching(), Runtime::get()) else {
+    let (Some(gpus), Ok(runtime)) = (runtime::enabled(), Runtime::get()) else {
         return Ok(allocate_and_free());
     };
     let calls_seen = || {

@@ -97,18 +97,18 @@ pub(crate) trait Memory {
 
 /// How much a fence may disturb the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Urgency {
+pub(crate) enum FenceMode {
     /// It is made in a call of the program's that names the stream, and may do what that does.
     Prompt,
     /// Like `Prompt`, for a stream that is ending, perhaps together with its context.
     Last,
     /// It must not order any of the program's work behind any other.
-    Routine,
+    Harmless,
     /// It may stall other streams.
-    Pressing,
+    MayStall,
 }
 
-impl Urgency {
+impl FenceMode {
     pub(crate) fn is_prompt(self) -> bool {
         matches!(self, Self::Prompt | Self::Last)
     }
@@ -117,7 +117,7 @@ impl Urgency {
 /// A queue of work. Any thread may call these.
 pub(crate) trait Stream: Send + Sync {
     /// A fence behind all work queued so far, unless none can be made just now.
-    fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>>;
+    fn fence(&self, mode: FenceMode) -> Option<Arc<dyn Fence>>;
 
     /// Orders later work behind `fence`, without blocking. Only for the stream's own users.
     fn wait_for(&self, fence: &dyn Fence) -> Outcome;
@@ -135,7 +135,7 @@ pub(crate) trait Stream: Send + Sync {
 
     /// Whether it is a real stream, whose work ends by itself and which can wait for a
     /// fence. Otherwise it stands for something that only the program can end.
-    fn is_on_device(&self) -> bool {
+    fn is_real(&self) -> bool {
         true
     }
 

@@ -45,11 +45,11 @@ pub(crate) struct Counters {
     /// While the levels stay below these, no peak can have moved. See [`super::Ledger`].
     ceilings: Levels,
     /// The highest levels that a tally has seen since the peaks were reset.
-    highs: Levels,
+    tallied_max: Levels,
     /// The number of operations at the last tally, and how many tallies have seen that number.
     last_seen: (u64, usize),
     /// The most bytes allocated since the next two were brought up to date.
-    high: u64,
+    max_allocated: u64,
     least_cached: u64,
     recent_peak: u64,
 }
@@ -73,17 +73,17 @@ impl Counters {
     #[inline]
     pub(crate) fn count_allocation(&mut self, block: &Block) -> bool {
         self.totals.allocations += 1;
-        self.count_woken(block);
+        self.count_live_bytes(block);
         (self.requested > self.ceilings.requested) | (self.allocated > self.ceilings.allocated)
     }
 
-    /// Counts the bytes of a block, but no new allocation.
+    /// The part of that which a block that wakes needs too.
     #[inline]
-    pub(crate) fn count_woken(&mut self, block: &Block) {
+    pub(crate) fn count_live_bytes(&mut self, block: &Block) {
         self.totals.bytes_allocated = self.totals.bytes_allocated.wrapping_add(block.size);
         self.requested += block.requested;
         self.allocated += block.size;
-        self.high = self.high.max(self.allocated);
+        self.max_allocated = self.max_allocated.max(self.allocated);
     }
 
     /// Says whether a peak may have moved.
@@ -109,7 +109,7 @@ impl Counters {
     /// To be called when the lane has lost all of its blocks and pages.
     pub(crate) fn clear_levels(&mut self) {
         self.set_reserved(0);
-        (self.requested, self.allocated, self.high) = (0, 0, 0);
+        (self.requested, self.allocated, self.max_allocated) = (0, 0, 0);
     }
 
     /// The fewest bytes that were cached since the last call.
@@ -121,7 +121,7 @@ impl Counters {
 
     /// The most bytes that were allocated since [`Self::take_recent_peak`].
     pub(crate) fn recent_peak(&self) -> u64 {
-        self.recent_peak.max(self.high)
+        self.recent_peak.max(self.max_allocated)
     }
 
     pub(crate) fn take_recent_peak(&mut self) -> u64 {
@@ -130,7 +130,7 @@ impl Counters {
     }
 
     fn catch_up(&mut self) {
-        let high = std::mem::replace(&mut self.high, self.allocated);
+        let high = std::mem::replace(&mut self.max_allocated, self.allocated);
         self.least_cached = self.least_cached.min(self.reserved.saturating_sub(high));
         self.recent_peak = self.recent_peak.max(high);
     }
@@ -147,28 +147,28 @@ impl Counters {
         let (operations, (seen, tallies)) = (self.operations(), self.last_seen);
         self.last_seen = (operations, if seen == operations { tallies + 1 } else { 0 });
         self.ceilings = self.levels();
-        self.highs = self.highs.zip(self.ceilings, u64::max);
+        self.tallied_max = self.tallied_max.zip(self.ceilings, u64::max);
         self.ceilings
     }
 
-    /// Whether it has been used lately. It may be waiting for the ledger behind all other lanes.
+    /// Whether it was used in the last `lane_count` tallies: a busy lane may queue for so many.
     pub(super) fn is_busy(&self, lane_count: usize) -> bool {
         self.last_seen.1 <= lane_count
     }
 
     /// Raises the ceilings by up to `most`, but no higher than they were needed. Returns the rise.
     pub(super) fn raise_ceilings(&mut self, most: Levels) -> Levels {
-        let wanted = self.highs.zip(self.ceilings, u64::saturating_sub);
+        let wanted = self.tallied_max.zip(self.ceilings, u64::saturating_sub);
         let rise = wanted.zip(most, u64::min);
         self.ceilings = self.ceilings.zip(rise, |ceiling, rise| ceiling + rise);
         rise
     }
 
-    pub(super) fn raise_ceilings_to_highs(&mut self) {
-        self.ceilings = self.highs;
+    pub(super) fn raise_ceilings_to_max(&mut self) {
+        self.ceilings = self.tallied_max;
     }
 
-    pub(super) fn forget_highs(&mut self) {
-        self.highs = Levels::default();
+    pub(super) fn forget_max(&mut self) {
+        self.tallied_max = Levels::default();
     }
 }

@@ -82,7 +82,7 @@ impl Ledger {
     /// Lowers all other peaks to the present.
     pub(crate) fn reset_block_peaks(&mut self, lanes: &[Arc<impl Counted>], pool: Option<&Pool>) {
         for lane in lanes {
-            lane.with_counters(Counters::forget_highs);
+            lane.with_counters(Counters::forget_max);
         }
         self.tally(lanes);
         self.figures(pool).reset_block_peaks();
@@ -114,7 +114,7 @@ impl Ledger {
         self.contention = self.contention.saturating_sub(1);
         let all = || lanes.iter().map(|lane| &**lane);
         if self.contention > CONTENDED {
-            return all().for_each(|lane| lane.with_counters(Counters::raise_ceilings_to_highs));
+            return all().for_each(|lane| lane.with_counters(Counters::raise_ceilings_to_max));
         }
         if busy > 1 {
             let share = (self.card.spare()).zip(Levels::default(), |spare, _| spare / busy);

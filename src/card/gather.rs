@@ -11,7 +11,7 @@ use crate::heap::{FreeBlock, Request, Zone};
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
 use crate::pages::{IdlePages, Mapper, Transfer};
-use crate::policy::{self, Budget, Goal, Plan, Situation};
+use crate::policy::{self, Budget, Goal, PagePlan, Situation};
 
 /// Whose idle pages a miss may take, and how far it may grow. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -126,7 +126,7 @@ impl<'a> Gatherer<'a> {
         let (lanes, lane) = (self.card.lanes(), self.lane);
         move |mut state| {
             let block = state.allocate_at(request, address);
-            Some(lanes.hand_over(lane, state, block, None))
+            Some(lanes.record_allocation(lane, state, block, None))
         }
     }
 
@@ -164,7 +164,7 @@ impl<'a> Gatherer<'a> {
 
         let state = lane.lock();
         let (stream, cached) = (Arc::clone(state.stream()), state.levels().cached);
-        let mut free_bytes = self.mapper.free_bytes_beside_pages(&state, zone);
+        let mut free_edges = self.mapper.free_edges(&state, zone);
         let mut idle = IdlePages::default();
         idle.include(&self.mapper, lane, state, u64::MAX);
         for (donor, usable) in donors {
@@ -173,24 +173,24 @@ impl<'a> Gatherer<'a> {
                 idle.include(&self.mapper, donor, state, usable.epoch());
             }
         }
-        let is_pressed = reach >= Reach::WholeCard;
-        idle.retain(|page| policy::suits(page, request, granule, budget, is_pressed));
+        let may_use_headroom = reach >= Reach::WholeCard;
+        idle.retain(|page| policy::may_use_page(page, request, granule, budget, may_use_headroom));
         if idle.list().is_empty() && self.mapper.history().is_worth_aligning(size, granule) {
-            free_bytes.retain(|range| range.start.is_multiple_of(granule));
+            free_edges.retain(|range| range.start.is_multiple_of(granule));
         }
 
         let goal = match self.card.properties().can_map() {
             true => Goal::Block(size),
             false => Goal::WholePage(size),
         };
-        let counts = if reach == Reach::Unfinished {
+        let prefixes = if reach == Reach::Unfinished {
             let room = budget.map_or(0, |budget| budget.room());
             idle.sort_by_wait(&stream, size.saturating_sub(cached + room))
         } else {
             vec![idle.list().len()]
         };
-        let plan = counts.into_iter().find_map(|count| {
-            let view = self.mapper.view(&idle.list()[..count], &free_bytes);
+        let plan = prefixes.into_iter().find_map(|count| {
+            let view = self.mapper.view(&idle.list()[..count], &free_edges);
             policy::plan(&view, goal, budget)
         });
         Ok(plan.map(|plan| {
@@ -202,8 +202,12 @@ impl<'a> Gatherer<'a> {
     /// How far the pool may grow for `size` more bytes, and how many it has allocated.
     fn budget(&mut self, size: u64, reach: Reach) -> Outcome<(Budget, u64)> {
         let (card, pool) = (self.card, self.lane.pool());
-        let is_pressed = reach >= Reach::WholeCard;
-        let spared = if is_pressed { 0 } else { card.headroom.bytes() };
+        let may_use_headroom = reach >= Reach::WholeCard;
+        let spared = if may_use_headroom {
+            0
+        } else {
+            card.headroom.bytes()
+        };
         let free = self.free_bytes()?.saturating_sub(spared);
         let figures = card.lanes().figures(Some(pool));
         let allocated = figures.levels().allocated;
@@ -217,9 +221,9 @@ impl<'a> Gatherer<'a> {
             reserved: figures.reserved(),
             stranded: card.lanes().breakdown(Some(pool)).stranded,
             room: card.supply.room(pool, free),
-            may_trade: !card.properties().faults_pages_in && own_work.stream().is_on_device(),
+            may_trade: !card.properties().faults_pages_in && own_work.stream().is_real(),
             has_pages_leaving: self.mapper.has_pages_leaving(),
-            is_thrashing: is_thrashing && !is_pressed,
+            is_thrashing: is_thrashing && !may_use_headroom,
         };
         let budget = Budget::new(card.slack, card.properties().granule, situation);
         Ok((budget, allocated))
@@ -237,24 +241,26 @@ impl<'a> Gatherer<'a> {
         reach: Reach,
     ) -> Vec<(&'l Arc<Lane>, Work)> {
         let (pool, properties) = (self.lane.pool(), self.card.properties());
-        let is_pressed = reach >= Reach::WholeCard;
-        // Which pages come is not known yet, so only a limit that they cannot break will do.
+        let may_use_headroom = reach >= Reach::WholeCard;
+        // The pages are not chosen yet, so a pool with a limit could not be sure to keep it.
         let may_cross_pools = pool.limit() >= properties.capacity;
         let may_give = |donor: &&Arc<Lane>| {
-            let is_open_to_all = is_pressed || donor.pool().is_retired();
+            let is_open_to_all = may_use_headroom || donor.pool().is_retired();
             !Arc::ptr_eq(donor, self.lane)
                 && (donor.is_in(pool) || (may_cross_pools && is_open_to_all))
         };
         let offer = |donor: &'l Arc<Lane>| {
-            donor.collect();
+            donor.reclaim();
             let operations = || donor.lock().counters().operations();
             let before = operations();
-            (donor.cached() >= properties.granule.min(size)).then_some(())?;
+            if donor.cached() < properties.granule.min(size) {
+                return None;
+            }
             let stream = self.lane.stream();
-            let may_wait = reach == Reach::Unfinished && stream.is_on_device();
+            let may_wait = reach == Reach::Unfinished && stream.is_real();
             let usable = donor.usable_by(&stream, may_wait);
-            // A lane that is running this very moment would only have to take its pages back.
-            (is_pressed || operations() == before).then_some((donor, usable))
+            // A lane that was used while it was polled is active, and would take its pages back.
+            (may_use_headroom || operations() == before).then_some((donor, usable))
         };
         lanes.iter().filter(may_give).filter_map(offer).collect()
     }
@@ -270,7 +276,7 @@ impl<'a> Gatherer<'a> {
             };
             let block = state.heap().free_blocks(size).find(is_enough)?;
             let idle = IdlePages::of_block(&self.mapper, donor, state, block);
-            let plan = Plan::at_homes(idle.list());
+            let plan = PagePlan::at_homes(idle.list());
             Some(Transfer::new(idle, plan))
         })
     }

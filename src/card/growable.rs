@@ -57,7 +57,7 @@ impl GrowableBlock {
         if bytes <= self.size() {
             return Ok(());
         }
-        let lane = self.card.lanes().owner(self.block.start);
+        let lane = self.card.lanes().lane_at(self.block.start);
         self.grow_in(&lane.ok_or(Status::NOT_READY)?, bytes)
     }
 
@@ -72,7 +72,7 @@ impl GrowableBlock {
         let attempt = || {
             let mut outcome = self.extend(lane, lacking);
             if outcome == Err(Status::OUT_OF_MEMORY) && card.supply.could_ever_fit(pool, lacking) {
-                card.supply.start_afresh(pool, Wait::WhileMoving);
+                card.supply.start_afresh(pool, Wait::WhileProgressing);
                 outcome = self.extend(lane, lacking);
             }
             (outcome != Err(Status::OUT_OF_MEMORY)).then_some(outcome)
@@ -87,29 +87,29 @@ impl GrowableBlock {
         if bytes > self.max_size - self.size() {
             return Err(Status::OUT_OF_MEMORY);
         }
-        let mut pages = Gatherer::new(self.card, lane);
-        pages.mapper().stop_keeping(slice::from_ref(&self.kept));
-        let outcome = self.map_pages(&mut pages, lane, bytes);
+        let mut gatherer = Gatherer::new(self.card, lane);
+        gatherer.mapper().stop_keeping(slice::from_ref(&self.kept));
+        let outcome = self.map_pages(&mut gatherer, lane, bytes);
         // All of them, unless a failure has left mappings there that could not be undone.
-        self.kept = (pages.mapper()).keep_addresses(self.block.end, self.max_size - self.size());
+        self.kept = (gatherer.mapper()).keep_addresses(self.block.end, self.max_size - self.size());
         outcome
     }
 
-    fn map_pages(&mut self, pages: &mut Gatherer<'_>, lane: &Arc<Lane>, bytes: u64) -> Outcome {
+    fn map_pages(&mut self, gatherer: &mut Gatherer<'_>, lane: &Arc<Lane>, bytes: u64) -> Outcome {
         let start = if self.block.is_empty() {
-            pages.prepare(self.max_size)?;
-            pages.mapper().find_addresses(self.max_size)
+            gatherer.prepare(self.max_size)?;
+            gatherer.mapper().find_addresses(self.max_size)
         } else {
             // Its pool may have been put to sleep meanwhile.
-            let owner = self.card.lanes().owner(self.block.start);
+            let owner = self.card.lanes().lane_at(self.block.start);
             (owner.filter(|owner| Arc::ptr_eq(owner, lane))).ok_or(Status::NOT_READY)?;
-            let _ = pages.mapper().collect_garbage();
-            let unmapped = pages.mapper().view(&[], &[]).holes.after(self.block.end);
+            let _ = gatherer.mapper().collect_garbage();
+            let unmapped = gatherer.mapper().view(&[], &[]).holes.after(self.block.end);
             (unmapped >= bytes).then_some(self.block.end)
         };
         let start = start.ok_or(Status::OUT_OF_MEMORY)?;
         let request = Request::new(self.size() + bytes, self.label).ok_or(Status::OUT_OF_MEMORY)?;
-        pages.fill(start..start + bytes, request)?;
+        gatherer.fill(start..start + bytes, request)?;
         self.block = start - self.size()..start + bytes;
         Ok(())
     }

@@ -11,19 +11,19 @@ use crate::Size;
 use crate::backend::Outcome;
 use crate::order::Wait;
 use crate::policy::tuning::{
-    HEADROOM_SHARE, LOOKS_AT_FREES, LOOKS_AT_WAITS, MAX_HEADROOM, NEAR_HEADROOM,
+    HEADROOM_SHARE, MAX_HEADROOM, NEAR_HEADROOM, QUERIES_AT_FREES, QUERIES_AT_WAITS,
 };
-use crate::policy::{Looks, Refill};
+use crate::policy::{QueryRate, Refill};
 use crate::sync::{Mutex, Rank};
 
 pub(super) struct Headroom {
     bytes: u64,
-    /// Less than `bytes` was free at the last look.
+    /// Less than `bytes` was free at the last query.
     is_crowded: AtomicBool,
     /// What the driver had free then, and how much of that the limit allowed.
     last_free: AtomicU64,
     last_room: AtomicU64,
-    policy: Mutex<(Refill, Looks)>,
+    policy: Mutex<(Refill, QueryRate)>,
 }
 
 impl Headroom {
@@ -35,7 +35,7 @@ impl Headroom {
             is_crowded: AtomicBool::new(false),
             last_free: AtomicU64::new(capacity),
             last_room: AtomicU64::new(capacity),
-            policy: Mutex::new(Rank::Headroom, (Refill::new(bytes), Looks::default())),
+            policy: Mutex::new(Rank::Headroom, (Refill::new(bytes), QueryRate::default())),
         }
     }
 
@@ -54,33 +54,33 @@ impl Headroom {
     /// To be called after pages were created, with what the driver then has `free`.
     pub(super) fn note_growth(&self, supply: &Supply, free: Outcome<u64>) {
         if self.note(supply, free, Refill::note_growth) {
-            supply.lanes().call_for_chores();
+            supply.lanes().request_chores();
         }
     }
 
     /// Finds out whether others have taken memory.
-    pub(super) fn look(&self, supply: &Supply) {
-        self.note(supply, supply.free_bytes(), Refill::note_look);
+    pub(super) fn query(&self, supply: &Supply) {
+        self.note(supply, supply.free_bytes(), Refill::note_query);
     }
 
-    /// Like [`Self::look`], unless that has been done too often. For the program's waits.
-    pub(super) fn look_at_a_wait(&self, supply: &Supply) {
-        if self.bytes > 0 && self.policy.lock().1.allow(Instant::now(), LOOKS_AT_WAITS) {
-            self.look(supply);
+    /// Like [`Self::query`], unless that has been done too often. For the program's waits.
+    pub(super) fn query_at_wait(&self, supply: &Supply) {
+        if self.bytes > 0 && self.policy.lock().1.allow(Instant::now(), QUERIES_AT_WAITS) {
+            self.query(supply);
         }
     }
 
-    /// The same for frees, which look only while the card is nearly full.
-    pub(super) fn look_at_a_free(&self, supply: &Supply) {
+    /// The same for frees, which ask only while the card is nearly full.
+    pub(super) fn query_at_free(&self, supply: &Supply) {
         let is_near = self.last_free() / NEAR_HEADROOM < self.bytes;
-        if is_near && self.policy.lock().1.allow(Instant::now(), LOOKS_AT_FREES) {
-            self.look(supply);
+        if is_near && self.policy.lock().1.allow(Instant::now(), QUERIES_AT_FREES) {
+            self.query(supply);
         }
     }
 
     /// Gives idle pages back if the card is crowded. If it still is, returns after how many freed
     /// bytes to try again.
-    pub(super) fn refill(&self, supply: &Supply, wait: Wait) -> Option<u64> {
+    pub(super) fn restore(&self, supply: &Supply, wait: Wait) -> Option<u64> {
         if !self.is_crowded.load(Relaxed) {
             return None;
         }

@@ -1,4 +1,4 @@
-//! What is tried when a card is really full: a plan's cap, and then the program's callback.
+//! What is tried when a card is really full: the cap of a running [plan](crate::plan), and then the program's callback.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,7 +17,7 @@ type Callback = Arc<dyn Fn(&Shortage) -> bool + Send + Sync>;
 
 pub(crate) struct LastResort {
     callback: RwLock<Option<Callback>>,
-    /// How many probes are under way. They are out to fail, so nothing is tried for them.
+    /// How many probes are under way. They are expected to fail, so nothing is tried for them.
     probes: AtomicUsize,
     failures_in_probes: AtomicU64,
 }
@@ -51,8 +51,8 @@ impl LastResort {
                 self.failures_in_probes.fetch_add(1, Relaxed);
                 return None;
             } else if limit.is_below_cap() && round == 0 {
-                // A raised limit stays so, and a prefetch may only have had pages in hand.
-                supply.give_way(0, Wait::WhileMoving);
+                // Raising it is for good, and a prefetch may have held pages only briefly.
+                supply.give_way(0, Wait::WhileProgressing);
             } else if limit.is_below_cap() {
                 let (device, planned) = (shortage().device, Bytes(limit.bytes()));
                 log::warn!("GPU {device} needs more than the {planned} that were planned");

@@ -19,6 +19,7 @@ pub(crate) enum Failure {
 }
 
 /// What a rung comes to: it ends the climb with a block or a failure, or the next rung is tried.
+/// So here `?` returns on success too.
 type Rung = ControlFlow<Result<u64, Failure>>;
 
 /// A block for the lane's stream, which must be the caller's.
@@ -47,50 +48,51 @@ struct Miss<'a> {
 }
 
 impl Miss<'_> {
-    /// The rungs are numbered as in docs/architecture.md. Whatever needs no wait comes first, since
-    /// the work that is waited for may itself be waiting for this stream.
-    fn ladder(&self, last_wait: Option<Wait>) -> Rung {
+    /// Whatever needs no wait comes first, since the work that is waited for may itself be waiting
+    /// for this stream. Without a `wait` to try on the last rung, the climb ends there.
+    fn ladder(&self, wait: Option<Wait>) -> Rung {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         let search = || found(lanes.search(lane, lane.lock(), request, request.zone()));
         if self.card.has_guard_pages {
             self.guarded_page()?;
-            return self.start_afresh(last_wait);
+            return self.trim_or_give_up(wait);
         }
 
         // 1. The lane's own blocks, with those whose other users have finished.
-        lane.collect_for_own_use();
+        lane.reclaim_for_own_use();
         search()?;
 
         // 2. Finished idle pages that lie in a row already.
-        let mut pages = Gatherer::new(self.card, lane);
-        tried(pages.gather(request, Reach::InPlace))?;
+        let mut gatherer = Gatherer::new(self.card, lane);
+        tried(gatherer.gather(request, Reach::InPlace))?;
 
         // 3. New pages and moved ones, leaving the headroom free.
-        tried(pages.prepare(request.size()).map(|()| None))?;
-        tried(pages.gather(request, Reach::AboveHeadroom))?;
+        tried(gatherer.prepare(request.size()).map(|()| None))?;
+        tried(gatherer.gather(request, Reach::AboveHeadroom))?;
 
         if self.card.properties().can_map() {
+            // Pages that were freed on other streams go to their lanes, where rungs 4 and 6 look.
             lanes.pass_waiting_pages_on(lane);
         }
         loop {
             // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
             search()?;
-            tried(pages.gather(request, Reach::WholeCard))?;
+            tried(gatherer.gather(request, Reach::WholeCard))?;
             found(lanes.borrow(lane, request, false))?;
 
             // 5. The lane's own blocks that other streams have freed, behind a wait on the device.
-            if !(self.is_worth_waiting_for_own() && lane.collect_by_waiting(request.size())) {
+            if !(self.is_worth_waiting_for_own() && lane.reclaim_by_waiting(request.size())) {
                 break;
             }
         }
 
         // 6. Other lanes' pages and blocks, behind a wait on the device.
-        tried(pages.gather(request, Reach::Unfinished))?;
+        tried(gatherer.gather(request, Reach::Unfinished))?;
         found(lanes.borrow(lane, request, true))?;
-        drop(pages);
+        drop(gatherer);
 
         // 7. Release every idle page, at last behind a wait on the host, and climb again.
-        self.start_afresh(last_wait)
+        self.trim_or_give_up(wait)
     }
 
     fn guarded_page(&self) -> Rung {
@@ -109,7 +111,7 @@ impl Miss<'_> {
 
     /// Idle pages can be of the wrong size, in the wrong pool, or behind a fence that only the host
     /// can wait for. Once they are released, they can be made anew as they are needed.
-    fn start_afresh(&self, wait: Option<Wait>) -> Rung {
+    fn trim_or_give_up(&self, wait: Option<Wait>) -> Rung {
         let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
         let can_map = self.card.properties().can_map();
         let left_to_driver = Break(Err(Failure::LeftToDriver(Status::OUT_OF_MEMORY)));

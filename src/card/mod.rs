@@ -2,17 +2,23 @@
 //!
 //! # Words
 //!
-//! - A **block** is what one allocation returns.
-//! - A **page** is one piece of physical memory. Pages differ in size and cannot be split.
-//! - A **card** is one device's pages and addresses.
+//! - A **block** is what one allocation returns. Small and large ones have a **zone** each.
+//! - A **page** is one piece of physical memory: some **granules** of 2 MiB. It cannot be split.
+//! - A **card** is the pages and addresses of one GPU, or of the host.
 //! - A **pool** is a share of a card with its own limit and figures.
 //! - A **lane** is one pool's heap for one stream. Every page belongs to one lane.
+//! - A **timeline** stands for a stream, whose work it cuts into **epochs** with **fences**.
 //! - A page is **idle** if no block uses any of it, and **finished** if no queued work does either.
+//!   Free bytes on any other page are **stranded**.
+//! - A freed block is **waiting** while another stream may still use it.
+//! - A page's **home** is its address in its lane. An **alias** is an old home that is still mapped.
+//! - The **slack** is how far a pool may grow past its peak before it moves pages instead.
+//! - The **headroom** is what stays free on the card for libraries that allocate by themselves.
 //!
 //! # Where to start
 //!
 //! A hit is [`Lanes::try_allocate`], and a free is [`Card::try_free`]. A miss is [`Card::allocate`],
-//! which climbs the ladder in [`miss`].
+//! which climbs the ladder in [`miss`]. The statistics count one only if it calls the driver.
 
 mod gather;
 mod growable;
@@ -136,7 +142,7 @@ impl Card {
 
     /// A block for the lane's stream, which must be the caller's.
     pub(crate) fn allocate(&self, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
-        let (pool, bytes) = (lane.pool(), request.bytes());
+        let (pool, bytes) = (lane.pool(), request.requested());
         let result = self.hit_or(lane, request, || {
             let climb = || match miss::climb(self, lane, request) {
                 Err(Failure::OutOfMemory) => None,
@@ -207,7 +213,7 @@ impl Card {
         if !self.last_resort.is_probing() {
             log::debug!("GPU {} cannot spare {}", self.ordinal, Bytes(bytes));
             let event = Event::OutOfMemory(self.shortage(pool, bytes));
-            self.lanes().observers().tell_all(pool, &event);
+            self.lanes().observers().notify_all(pool, &event);
         }
     }
 
@@ -239,7 +245,7 @@ impl Card {
     /// `users` and of the stream that allocated it. Returns `false` if no live block starts there.
     pub(crate) fn free(&self, address: u64, users: &[Arc<Timeline>]) -> bool {
         let free_awake = || {
-            let lane = self.lanes().owner(address)?;
+            let lane = self.lanes().lane_at(address)?;
             let chores = self.lanes().free(&lane, address, users)?;
             self.do_chores(&lane, chores);
             Some(())
@@ -249,14 +255,14 @@ impl Card {
 
     /// The live block that `address` lies in, and an id that no other block ever has.
     pub(crate) fn identify(&self, address: u64) -> Option<(Block, u64)> {
-        self.lanes().owner(address)?.lock().identify(address)
+        self.lanes().lane_at(address)?.lock().identify(address)
     }
 
     /// Whether `address` is tallow's to free, be there a block or not.
     pub(crate) fn covers(&self, address: u64) -> bool {
         match self.properties().can_map() {
             true => self.supply.pages().has_reserved(address),
-            false => self.lanes().owner(address).is_some(),
+            false => self.lanes().lane_at(address).is_some(),
         }
     }
 
@@ -331,9 +337,9 @@ impl Card {
     /// Takes every lock of a card whose only lane is `lane` and whose stream needs no fences, so
     /// that a fork finds no other thread halfway through changing it.
     pub(crate) fn freeze<'a>(&'a self, lane: &'a Lane) -> Frozen<'a> {
-        let (pages, sleep) = (self.supply.mapper(), self.sleep.freeze());
+        let (mapper, sleep) = (self.supply.mapper(), self.sleep.freeze());
         let (lanes, callback) = (self.lanes().freeze(lane), self.last_resort.freeze());
-        Box::new((pages, sleep, lanes, callback, self.headroom.freeze()))
+        Box::new((mapper, sleep, lanes, callback, self.headroom.freeze()))
     }
 }
 

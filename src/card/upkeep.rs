@@ -1,5 +1,5 @@
-//! What a card does besides serving requests. It has no thread of its own, so it uses the moments
-//! at which the program frees, waits or calls the driver anyway.
+//! What a card does besides serving requests. But for the optional sweeper it has no thread, so it
+//! uses the moments at which the program frees, waits or calls the driver anyway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,29 +28,29 @@ impl Card {
                 state.begin_chores();
                 Arc::clone(state.stream())
             };
-            if stream.is_on_device() {
+            if stream.is_real() {
                 stream.fence();
-                headroom.look_at_a_free(&self.supply);
+                headroom.query_at_free(&self.supply);
                 let room = headroom.last_room().min(pool.limit());
                 let is_hard_to_fence = stream.is_default() && self.lanes().all().len() > 1;
                 next_after =
                     sizes::bytes_per_fence(room, is_hard_to_fence, self.properties().granule);
             }
         }
-        if let Some(bytes) = headroom.refill(&self.supply, Wait::Briefly) {
+        if let Some(bytes) = headroom.restore(&self.supply, Wait::Briefly) {
             next_after = next_after.min(bytes);
         }
         if pool.is_retired() {
             self.trim_retired(pool);
             next_after = 0;
         }
-        lane.lock().call_for_chores(next_after);
+        lane.lock().request_chores(next_after);
     }
 
     /// Ends allocation from `pool`. Its pages go back as they become idle and finished.
     pub(crate) fn retire(&self, pool: &Pool) {
         pool.retire();
-        self.lanes().call_for_chores();
+        self.lanes().request_chores();
         self.trim_retired(pool);
     }
 
@@ -76,7 +76,7 @@ impl Card {
         }
         all.retain(|work| !work.is_finished() && work.stream().context() == Some(context));
         all.iter()
-            .map(|work| Work::until_now(work.stream()))
+            .map(|work| Work::end_epoch(work.stream()))
             .collect()
     }
 
@@ -106,8 +106,8 @@ impl Card {
 
     /// Refills the headroom with finished pages, if others have used it.
     pub(crate) fn keep_headroom(&self) {
-        self.headroom.look_at_a_wait(&self.supply);
-        self.headroom.refill(&self.supply, Wait::Never);
+        self.headroom.query_at_wait(&self.supply);
+        self.headroom.restore(&self.supply, Wait::Never);
     }
 
     /// Releases idle pages until the driver has `bytes` and the headroom.
@@ -124,7 +124,7 @@ impl Card {
         let unused = self.headroom.last_free() + levels.cached;
         let keep = levels.allocated + unused / SHARE_OF_MACHINE;
         if self.supply.trim(None, keep, Wait::Never).unwrap_or(0) > 0 {
-            self.headroom.look(&self.supply);
+            self.headroom.query(&self.supply);
         }
     }
 

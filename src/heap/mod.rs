@@ -62,7 +62,7 @@ impl Request {
     }
 
     #[inline]
-    pub(crate) fn bytes(self) -> u64 {
+    pub(crate) fn requested(self) -> u64 {
         self.bytes
     }
 

@@ -27,7 +27,7 @@ macro_rules! __for_each_entry_point {
 
             // These may take device memory, and need nothing from tallow but room. Each of their
             // arguments is passed as one machine word, whatever its type.
-            takers {
+            may_allocate {
                 (a: usize) cuFuncLoad cuLaunch;
                 (a: usize, b: usize)
                     cuArrayCreate_v2 cuArray3DCreate_v2 cuCtxSetLimit cuGraphUpload cuGraphUpload_ptsz
@@ -272,7 +272,7 @@ macro_rules! __for_each_runtime_function {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __expand_entry_points {
-    ([$($callback:ident)::+] takers { $($arguments:tt $($name:ident)+;)* } $($others:tt)*) => {
+    ([$($callback:ident)::+] may_allocate { $($arguments:tt $($name:ident)+;)* } $($others:tt)*) => {
         $($callback)::+! {
             $($(fn $name $arguments = with_room!($name $arguments);)+)*
             $($others)*

@@ -5,7 +5,7 @@
 //! [shim](crate::shim) for a driver that is opened at run time, and the preload library.
 //!
 //! An entry point only [decodes](decode) its arguments, calls the [runtime](crate::runtime::calls),
-//! and encodes the status.
+//! and encodes the status. The words that the layers below use are explained in [`crate::card`].
 
 mod cudart;
 mod decode;

@@ -15,7 +15,7 @@ impl Lanes {
     pub(crate) fn try_allocate(&self, lane: &Lane, request: Request) -> Option<u64> {
         let mut state = lane.lock();
         let block = state.allocate(request)?;
-        Some(self.hand_over(lane, state, block, None))
+        Some(self.record_allocation(lane, state, block, None))
     }
 
     /// Looks through all of the lane's own free blocks in `zone`.
@@ -27,12 +27,12 @@ impl Lanes {
         zone: Zone,
     ) -> Option<u64> {
         let block = state.search(request, zone)?;
-        Some(self.hand_over(lane, state, block, None))
+        Some(self.record_allocation(lane, state, block, None))
     }
 
     /// Counts a new block of `lane`, for its own stream or for the one with the id `borrower`.
     #[inline(always)]
-    pub(crate) fn hand_over(
+    pub(crate) fn record_allocation(
         &self,
         lane: &Lane,
         mut state: LaneGuard<'_>,
@@ -40,7 +40,7 @@ impl Lanes {
         borrower: Option<u64>,
     ) -> u64 {
         let may_be_peak = state.counters().count_allocation(&block);
-        self.tell(lane.pool(), || Event::Allocated {
+        self.notify(lane.pool(), || Event::Allocated {
             block,
             stream: borrower.unwrap_or_else(|| state.stream().id()),
         });
@@ -62,9 +62,9 @@ impl Lanes {
     ) -> Option<u64> {
         let (old, new) = state.resize(address, request)?;
         let stream = state.stream().id();
-        self.tell(lane.pool(), || Event::Freed { block: old, stream });
+        self.notify(lane.pool(), || Event::Freed { block: old, stream });
         state.counters().count_free(&old);
-        self.hand_over(lane, state, new, None);
+        self.record_allocation(lane, state, new, None);
         if new.size < old.size {
             // The cached bytes may have a new peak.
             self.balance(lane);
@@ -110,6 +110,6 @@ impl Lanes {
             return None;
         }
         let block = state.lend(request, epoch, &borrower)?;
-        Some(self.hand_over(lender, state, block, Some(borrower.id())))
+        Some(self.record_allocation(lender, state, block, Some(borrower.id())))
     }
 }

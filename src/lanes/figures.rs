@@ -55,13 +55,13 @@ impl Lanes {
     pub(crate) fn breakdown(&self, pool: Option<&Pool>) -> Breakdown {
         let mut sum = Breakdown::default();
         for lane in self.of(pool) {
-            lane.collect();
+            lane.reclaim();
             let work = lane.work_on_free_blocks();
             // No wait would free the pages that graphs may still use.
-            let is_pinned = !work.stream().is_on_device() && !work.poll();
+            let is_held_by_graph = !work.stream().is_real() && !work.poll();
             let (state, owners) = (lane.lock(), self.owners.read());
             let levels = state.levels();
-            let (waiting, idle) = if is_pinned {
+            let (waiting, idle) = if is_held_by_graph {
                 (levels.cached, 0)
             } else {
                 let free = state.heap().free_blocks(self.granule);
@@ -143,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn under_contention_totals_are_exact_and_a_peak_is_one_that_could_have_been() {
+    fn under_contention_totals_are_exact_and_a_reading_catches_the_peak() {
         let (lanes, top) = (Lanes::new(0, SIZE), Barrier::new(THREADS as usize));
         thread::scope(|scope| {
             for number in 0..THREADS {

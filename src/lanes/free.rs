@@ -27,7 +27,7 @@ impl Lanes {
     pub(crate) fn try_free(&self, lane: &Lane, address: u64) -> Option<Chores> {
         let mut state = lane.lock();
         let block = state.hold(address)?;
-        let is_due = self.take_back(lane, state, block, None, LaneState::release);
+        let is_due = self.record_free(lane, state, block, None, LaneState::make_free);
         Some(if is_due { Chores::Due } else { Chores::NotDue })
     }
 
@@ -51,17 +51,17 @@ impl Lanes {
         others.retain(|work| !work.is_on(own.stream()));
         let freer = users.first().map(|user| user.id());
 
-        let must_wait = !(others.is_empty() && is_on_own_stream);
-        let is_due = if must_wait && Safeguard::FreeingStream.is_on() {
-            let is_due = self.take_back(lane, state, block, freer, |state, block| {
-                state.release_after(block, others.clone(), own.epoch());
+        let can_be_reused_now = is_on_own_stream && others.is_empty();
+        let is_due = if !can_be_reused_now && Safeguard::FreeingStream.is_on() {
+            let is_due = self.record_free(lane, state, block, freer, |state, block| {
+                state.make_free_after(block, others.clone(), own.epoch());
             });
             // Fences that are made now cover nothing that the block need not wait for.
             users.iter().for_each(|user| user.fence());
             others.iter().chain([&own]).for_each(|work| _ = work.poll());
             is_due
         } else {
-            self.take_back(lane, state, block, freer, LaneState::release)
+            self.record_free(lane, state, block, freer, LaneState::make_free)
         };
         Some(match (is_due, is_on_own_stream) {
             (false, _) => Chores::NotDue,
@@ -73,7 +73,7 @@ impl Lanes {
     /// Counts a block that the lane's stream, or the one with the id `freer`, has freed, and has
     /// `dispose` put it away. Says whether chores are due.
     #[inline(always)]
-    fn take_back(
+    fn record_free(
         &self,
         lane: &Lane,
         mut state: LaneGuard<'_>,
@@ -82,7 +82,7 @@ impl Lanes {
         dispose: impl FnOnce(&mut LaneState, Held),
     ) -> bool {
         let block = state.heap().block(&held);
-        self.tell(lane.pool(), || Event::Freed {
+        self.notify(lane.pool(), || Event::Freed {
             block,
             stream: freer.unwrap_or_else(|| state.stream().id()),
         });
@@ -97,9 +97,9 @@ impl Lanes {
     }
 
     /// Has each lane's next free do its chores.
-    pub(crate) fn call_for_chores(&self) {
+    pub(crate) fn request_chores(&self) {
         for lane in self.all().iter() {
-            lane.lock().call_for_chores(0);
+            lane.lock().request_chores(0);
         }
     }
 
@@ -113,7 +113,7 @@ impl Lanes {
             Some(pages.first()?.0.start..pages.last()?.0.end)
         };
         for lane in self.all().iter().filter(|lane| !Arc::ptr_eq(lane, asker)) {
-            lane.collect();
+            lane.reclaim();
             let taken = lane.lock().take_waiting_pages(pages_within);
             for (range, user) in taken {
                 let heir = self.open(lane.pool(), user.stream());

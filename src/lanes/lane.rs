@@ -65,29 +65,29 @@ impl Lane {
     }
 
     /// Frees the waiting blocks that no work uses any more.
-    pub(crate) fn collect(&self) {
+    pub(crate) fn reclaim(&self) {
         if let Some(mut state) = self.poll_awaited() {
             let finished = state.stream().finished();
-            state.release_finished(finished);
+            state.reclaim_finished(finished);
         }
     }
 
     /// Frees the waiting blocks that only the lane's own stream may still use.
-    pub(crate) fn collect_for_own_use(&self) {
+    pub(crate) fn reclaim_for_own_use(&self) {
         if let Some(mut state) = self.poll_awaited() {
-            state.release_finished(u64::MAX);
+            state.reclaim_finished(u64::MAX);
         }
     }
 
     /// Frees about `bytes` of waiting blocks, by making the lane's stream, which is the caller's,
     /// wait for their other users. It waits for as few as it can. Says whether any block was freed.
-    pub(crate) fn collect_by_waiting(&self, bytes: u64) -> bool {
+    pub(crate) fn reclaim_by_waiting(&self, bytes: u64) -> bool {
         let (own, mut ordered) = {
             let state = self.lock();
             (Arc::clone(state.stream()), state.awaited_for(bytes))
         };
         ordered.retain(|work| work.wait_on_device(&own).is_ok());
-        self.lock().release_ordered(&ordered)
+        self.lock().reclaim_ordered(&ordered)
     }
 
     /// `None` if no block is waiting.

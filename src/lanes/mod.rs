@@ -3,7 +3,7 @@
 //! A free block is safe for its lane's stream at once, and for every other stream when the epoch of
 //! its free has finished. Whatever brings memory into a lane first makes that true.
 //!
-//! A hit or a free takes only its lane's lock, so threads on different streams share nothing.
+//! Unless it may set a peak, a hit or a free takes only its lane's lock.
 
 mod allocate;
 mod figures;
@@ -81,7 +81,7 @@ impl Lanes {
         let lane = Arc::new(Lane::new(pool, stream));
         *list = list.iter().chain([&lane]).cloned().collect();
         drop(list);
-        self.call_for_chores();
+        self.request_chores();
         lane
     }
 
@@ -107,19 +107,19 @@ impl Lanes {
     }
 
     /// The lane that has the page at `address`.
-    pub(crate) fn owner(&self, address: u64) -> Option<Arc<Lane>> {
+    pub(crate) fn lane_at(&self, address: u64) -> Option<Arc<Lane>> {
         self.owners.read().get(address).cloned()
     }
 
     pub(crate) fn set_owner(&self, page: Range<u64>, lane: &Arc<Lane>) {
         self.owners.write().insert(page.clone(), lane);
-        self.tell(lane.pool(), || Event::PageAdded(page));
+        self.notify(lane.pool(), || Event::PageAdded(page));
     }
 
     pub(crate) fn clear_owner(&self, page: Range<u64>) {
         let lane = self.owners.write().remove(page.start);
         if let Some(lane) = lane {
-            self.tell(lane.pool(), || Event::PageRemoved(page));
+            self.notify(lane.pool(), || Event::PageRemoved(page));
         }
     }
 
@@ -140,8 +140,8 @@ impl Lanes {
     }
 
     #[inline]
-    pub(crate) fn tell(&self, pool: &Pool, event: impl FnOnce() -> Event) {
-        self.observers.tell(pool, event);
+    pub(crate) fn notify(&self, pool: &Pool, event: impl FnOnce() -> Event) {
+        self.observers.notify(pool, event);
     }
 
     pub(crate) fn observers(&self) -> &Observers {

@@ -68,14 +68,14 @@ impl Observers {
     }
 
     #[inline]
-    pub(super) fn tell(&self, pool: &Pool, event: impl FnOnce() -> Event) {
+    pub(super) fn notify(&self, pool: &Pool, event: impl FnOnce() -> Event) {
         if self.needs_every_event.load(Relaxed) {
-            self.tell_all(pool, &event());
+            self.notify_all(pool, &event());
         }
     }
 
     #[cold]
-    pub(crate) fn tell_all(&self, pool: &Pool, event: &Event) {
+    pub(crate) fn notify_all(&self, pool: &Pool, event: &Event) {
         let list = Arc::clone(&self.list.read());
         for observer in list.iter() {
             observer.observe(self.device, pool, event);

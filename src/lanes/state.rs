@@ -21,7 +21,7 @@ pub(crate) struct LaneState {
     waiting: Vec<Waiting>,
     /// Live blocks that other streams have borrowed, by address.
     loans: BTreeMap<u64, Loan>,
-    /// The ids of the live blocks that have been asked for theirs, by address.
+    /// The buffer ids that pointer queries have handed out, by the block's address.
     block_ids: BTreeMap<u64, u64>,
     heap: Heap,
 }
@@ -30,8 +30,8 @@ pub(crate) struct LaneState {
 struct Waiting {
     block: Held,
     others: Vec<Work>,
-    /// The lane's own epoch at the free. The driver would not wait for that, but candle frees on
-    /// whichever thread drops a tensor, and orders nothing.
+    /// The lane's own epoch at the free. The driver would not wait for that work. tallow does,
+    /// because candle frees on the stream of whichever thread drops a tensor, and orders nothing.
     epoch: u64,
 }
 
@@ -72,7 +72,7 @@ impl LaneState {
 
     /// Gives the lane to `stream`, if its own has ended and so has that stream's work.
     pub(super) fn pass_on_to(&mut self, stream: &Arc<Timeline>) -> bool {
-        let is_abandoned = self.stream.finished() == u64::MAX;
+        let is_abandoned = self.stream.is_over();
         if is_abandoned {
             self.stream = Arc::clone(stream);
             (self.latest_free, self.until_chores) = (0, 0);
@@ -123,7 +123,7 @@ impl LaneState {
     }
 }
 
-/// Allocating. The caller has each new block [handed over](super::Lanes::hand_over).
+/// Allocating. The caller has each new block [recorded](super::Lanes::record_allocation).
 impl LaneState {
     #[inline]
     pub(super) fn allocate(&mut self, request: Request) -> Option<Block> {
@@ -196,7 +196,7 @@ impl LaneState {
     }
 
     /// Has the chores done after at most `bytes` more have been freed.
-    pub(crate) fn call_for_chores(&mut self, bytes: u64) {
+    pub(crate) fn request_chores(&mut self, bytes: u64) {
         self.until_chores = self.until_chores.min(bytes);
     }
 
@@ -206,13 +206,13 @@ impl LaneState {
 
     /// Makes `block` free. No stream but the lane's own may still be using it.
     #[inline]
-    pub(super) fn release(&mut self, block: Held) {
+    pub(super) fn make_free(&mut self, block: Held) {
         self.latest_free = self.stream.epoch();
         self.heap.release(block, self.latest_free);
     }
 
     /// Keeps `block` out of use until the work of `others`, and the lane's own `epoch`, are over.
-    pub(super) fn release_after(&mut self, block: Held, others: Vec<Work>, epoch: u64) {
+    pub(super) fn make_free_after(&mut self, block: Held, others: Vec<Work>, epoch: u64) {
         self.waiting.push(Waiting {
             block,
             others,
@@ -238,7 +238,7 @@ impl LaneState {
     /// What the oldest waiting block of `bytes` waits for; else what the oldest few together do.
     pub(super) fn awaited_for(&self, bytes: u64) -> Vec<Work> {
         let size = |waiting: &Waiting| self.heap.block(&waiting.block).size;
-        let can_be_awaited = |work: &Work| work.is_finished() || work.stream().is_on_device();
+        let can_be_awaited = |work: &Work| work.is_finished() || work.stream().is_real();
         let candidates = || (self.waiting.iter()).filter(|w| w.others.iter().all(can_be_awaited));
         let whole = candidates().find(|waiting| size(waiting) >= bytes);
         let mut found = 0;
@@ -251,7 +251,7 @@ impl LaneState {
     }
 
     /// Frees those that no other stream uses any more, and whose own epoch is at most `epoch`.
-    pub(super) fn release_finished(&mut self, epoch: u64) {
+    pub(super) fn reclaim_finished(&mut self, epoch: u64) {
         let is_ready = |waiting: &mut Waiting| {
             waiting.epoch <= epoch && waiting.others.iter().all(Work::is_finished)
         };
@@ -263,12 +263,12 @@ impl LaneState {
 
     /// Frees those whose other users have finished or are among `ordered`, which the lane's stream
     /// has been made to wait for. Says whether there were any.
-    pub(super) fn release_ordered(&mut self, ordered: &[Work]) -> bool {
+    pub(super) fn reclaim_ordered(&mut self, ordered: &[Work]) -> bool {
         let is_over = |work: &Work| work.is_finished() || ordered.iter().any(|o| o.covers(work));
         let ready = (self.waiting).extract_if(.., |waiting| waiting.others.iter().all(is_over));
         let ready: Vec<_> = ready.collect();
         let has_any = !ready.is_empty();
-        ready.into_iter().for_each(|one| self.release(one.block));
+        ready.into_iter().for_each(|one| self.make_free(one.block));
         has_any
     }
 
@@ -290,7 +290,7 @@ impl LaneState {
             let block = self.heap.block(&waiting.block).range();
             let (pages, user) = match (pages_within(block.clone()), &waiting.others[..]) {
                 (Some(pages), [user])
-                    if user.stream().is_on_device() && waiting.epoch <= self.stream.finished() =>
+                    if user.stream().is_real() && waiting.epoch <= self.stream.finished() =>
                 {
                     (pages, user.clone())
                 }
@@ -302,12 +302,12 @@ impl LaneState {
             let mut middle = waiting.block;
             if block.start < pages.start {
                 let (lower, rest) = self.heap.split(middle, pages.start);
-                self.release_after(lower, vec![user.clone()], 0);
+                self.make_free_after(lower, vec![user.clone()], 0);
                 middle = rest;
             }
             if pages.end < block.end {
                 let (rest, upper) = self.heap.split(middle, pages.end);
-                self.release_after(upper, vec![user.clone()], 0);
+                self.make_free_after(upper, vec![user.clone()], 0);
                 middle = rest;
             }
             self.heap.release(middle, 0);
@@ -371,7 +371,7 @@ impl LaneState {
         self.heap.withdraw(&ranges);
         for LiveBlock { block, borrower } in blocks {
             self.heap.add_live(zone, block);
-            self.counters.count_woken(block);
+            self.counters.count_live_bytes(block);
             if let Some(borrower) = borrower {
                 self.note_loan(block.address, borrower);
             }

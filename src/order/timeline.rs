@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
+use crate::backend::{Fence, FenceMode, Outcome, Status, Stream};
 use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use crate::sync::{Mutex, Rank};
@@ -17,6 +17,8 @@ struct Mark {
 }
 
 /// Divides the work of a stream into epochs, and knows which of them have finished.
+///
+/// The epoch `u64::MAX` stands for all the work that the stream will ever have.
 pub(crate) struct Timeline {
     /// Tells streams apart in reports.
     id: u64,
@@ -79,6 +81,11 @@ impl Timeline {
         self.finished.load(SeqCst)
     }
 
+    /// Whether the stream has ended, and so has all of its work.
+    pub(crate) fn is_over(&self) -> bool {
+        self.finished() == u64::MAX
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.closed.load(SeqCst)
     }
@@ -90,11 +97,9 @@ impl Timeline {
             .is_some_and(|stream| stream.is_default())
     }
 
-    /// See [`Stream::is_on_device`].
-    pub(crate) fn is_on_device(&self) -> bool {
-        self.stream
-            .as_ref()
-            .is_some_and(|stream| stream.is_on_device())
+    /// See [`Stream::is_real`].
+    pub(crate) fn is_real(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.is_real())
     }
 
     /// See [`Stream::context`].
@@ -105,8 +110,8 @@ impl Timeline {
     /// Ends the current epoch with a prompt fence, if one can be made. Only for use in a call of
     /// the program's that names the stream.
     pub(crate) fn fence(&self) {
-        if self.is_on_device() && !self.is_closed() {
-            self.record(&mut self.marks.lock(), Urgency::Prompt);
+        if self.is_real() && !self.is_closed() {
+            self.record(&mut self.marks.lock(), FenceMode::Prompt);
         }
     }
 
@@ -114,7 +119,7 @@ impl Timeline {
     pub(crate) fn close(&self) {
         let mut marks = self.marks.lock();
         if !self.closed.swap(true, SeqCst) {
-            self.record(&mut marks, Urgency::Last);
+            self.record(&mut marks, FenceMode::Last);
             self.stream.iter().for_each(|stream| stream.close());
         }
     }
@@ -130,7 +135,7 @@ impl Timeline {
     pub(crate) fn poll(&self, epoch: u64) -> u64 {
         if epoch > self.finished() {
             let mut marks = self.marks.lock();
-            self.find_or_record(&mut marks, epoch, Urgency::Routine);
+            self.find_or_record(&mut marks, epoch, FenceMode::Harmless);
             self.drop_passed(&mut marks);
         }
         self.finished()
@@ -163,7 +168,7 @@ impl Timeline {
         if epoch <= self.finished() {
             return Ok(None);
         }
-        let mark = self.find_or_record(&mut marks, epoch, Urgency::Pressing);
+        let mark = self.find_or_record(&mut marks, epoch, FenceMode::MayStall);
         let mark = mark.ok_or(Status::NOT_READY)?;
         Ok(Some((mark.fence, mark.epoch)))
     }
@@ -201,20 +206,20 @@ impl Timeline {
         &self,
         marks: &mut VecDeque<Mark>,
         epoch: u64,
-        urgency: Urgency,
+        mode: FenceMode,
     ) -> Option<Mark> {
         let found = marks.get(marks.partition_point(|mark| mark.epoch < epoch));
-        found.cloned().or_else(|| self.record(marks, urgency))
+        found.cloned().or_else(|| self.record(marks, mode))
     }
 
-    fn record(&self, marks: &mut VecDeque<Mark>, urgency: Urgency) -> Option<Mark> {
+    fn record(&self, marks: &mut VecDeque<Mark>, mode: FenceMode) -> Option<Mark> {
         if !marks.is_empty() && marks.len().is_multiple_of(FENCES_PER_POLL) {
             self.drop_passed(marks);
         }
         let mark = Mark {
             epoch: self.next_epoch(),
-            fence: self.stream.as_ref()?.fence(urgency)?,
-            is_prompt: urgency.is_prompt(),
+            fence: self.stream.as_ref()?.fence(mode)?,
+            is_prompt: mode.is_prompt(),
         };
         if marks.len() == MAX_FENCES {
             // The old ones stay: they are the ones from before whatever the stream is stuck on.

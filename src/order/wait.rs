@@ -14,23 +14,23 @@ pub(crate) enum Wait {
     /// For work, but only for a moment.
     Briefly,
     /// For another thread that is in a miss, but not for work.
-    ForLock,
+    LockOnly,
     /// For both, as long as the work makes progress.
-    WhileMoving,
+    WhileProgressing,
     /// For both, without a bound. Only where the program has asked tallow itself for that.
     UntilDone,
 }
 
 impl Wait {
     /// What a call that has run out of memory tries, in turn.
-    pub(crate) const BEFORE_FAILING: [Self; 2] = [Self::ForLock, Self::WhileMoving];
+    pub(crate) const BEFORE_FAILING: [Self; 2] = [Self::LockOnly, Self::WhileProgressing];
 
-    pub(crate) fn is_for_lock(self) -> bool {
+    pub(crate) fn may_block(self) -> bool {
         !matches!(self, Self::Never | Self::Briefly)
     }
 
     pub(crate) fn is_long(self) -> bool {
-        matches!(self, Self::WhileMoving | Self::UntilDone)
+        matches!(self, Self::WhileProgressing | Self::UntilDone)
     }
 }
 
@@ -54,14 +54,14 @@ impl Waiter {
     pub(crate) fn wait_for(&mut self, work: &Work) -> Outcome {
         let waited = match self.wait {
             Wait::UntilDone => work.wait_on_host(),
-            Wait::WhileMoving => {
+            Wait::WhileProgressing => {
                 let start = Instant::now();
-                work.wait_while_it_moves(self.stall).inspect_err(|_| {
+                work.wait_while_progressing(self.stall).inspect_err(|_| {
                     self.stall = self.stall.saturating_sub(start.elapsed()).max(BRIEF_WAIT);
                 })
             }
-            Wait::Never | Wait::Briefly | Wait::ForLock => {
-                let may_poll = self.wait == Wait::Briefly && work.stream().is_on_device();
+            Wait::Never | Wait::Briefly | Wait::LockOnly => {
+                let may_poll = self.wait == Wait::Briefly && work.stream().is_real();
                 while !work.poll() && may_poll && work.is_fenced() && Instant::now() < self.deadline
                 {
                     assert_no_lock_is_held();

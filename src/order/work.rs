@@ -25,7 +25,7 @@ impl Work {
     }
 
     /// All that is queued on `stream`, and no more: its epoch ends here, with no fence.
-    pub(crate) fn until_now(stream: &Arc<Timeline>) -> Self {
+    pub(crate) fn end_epoch(stream: &Arc<Timeline>) -> Self {
         Self::new(stream, stream.next_epoch())
     }
 
@@ -63,7 +63,7 @@ impl Work {
         self.epoch <= self.stream.finished()
     }
 
-    /// Asks the driver whether it has finished.
+    /// Asks the driver whether it has finished. If no fence covers it, that records a late one.
     pub(crate) fn poll(&self) -> bool {
         self.epoch <= self.stream.poll(self.epoch)
     }
@@ -78,7 +78,8 @@ impl Work {
         self.epoch <= self.stream.fenced()
     }
 
-    /// Orders the later work of `waiter`, which is the caller's stream, behind it.
+    /// Orders the later work of `waiter`, which is the caller's stream, behind it. If no fence
+    /// covers it, that records a late one, so callers that want memory see to a prompt one first.
     pub(crate) fn wait_on_device(&self, waiter: &Arc<Timeline>) -> Outcome {
         if self.is_on(waiter) {
             return Ok(());
@@ -99,7 +100,7 @@ impl Work {
 
     /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no
     /// fence for `limit`.
-    pub(super) fn wait_while_it_moves(&self, limit: Duration) -> Outcome {
+    pub(super) fn wait_while_progressing(&self, limit: Duration) -> Outcome {
         assert_no_lock_is_held();
         while let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {
             let before = self.stream.poll(self.epoch);

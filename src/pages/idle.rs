@@ -22,7 +22,7 @@ pub(super) struct Claim {
     pub(super) lane: Arc<Lane>,
     pub(super) zone: Zone,
     /// The work that may still use it.
-    pub(super) users: Work,
+    pub(super) last_use: Work,
 }
 
 impl<'a> IdlePages<'a> {
@@ -131,7 +131,7 @@ impl<'a> IdlePages<'a> {
                 home: page.home.clone(),
                 lane: Arc::clone(lane),
                 zone: page.zone,
-                users: Work::new(state.stream(), page.epoch),
+                last_use: Work::new(state.stream(), page.epoch),
             }
         };
         pages().map(claim).collect()
@@ -160,8 +160,8 @@ impl Claim {
 }
 
 impl Mapper<'_> {
-    /// See [`View::free_bytes`](crate::policy::View::free_bytes).
-    pub(crate) fn free_bytes_beside_pages(&self, state: &LaneState, zone: Zone) -> Vec<Range<u64>> {
+    /// See [`View::free_edges`](crate::policy::View::free_edges).
+    pub(crate) fn free_edges(&self, state: &LaneState, zone: Zone) -> Vec<Range<u64>> {
         let (heap, granule) = (state.heap(), self.pages.properties().granule);
         let mut ranges = Vec::new();
         let large = heap.free_blocks(granule).filter(|block| block.zone == zone);

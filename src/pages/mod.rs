@@ -96,11 +96,11 @@ impl Mapper<'_> {
     pub(crate) fn view<'a>(
         &'a self,
         idle: &'a [IdlePage],
-        free_bytes: &'a [Range<u64>],
+        free_edges: &'a [Range<u64>],
     ) -> View<'a> {
         View {
             idle,
-            free_bytes,
+            free_edges,
             mappings: self.table.mappings(),
             holes: self.table.holes(),
             granule: self.pages.properties().granule,

@@ -43,7 +43,7 @@ impl Mapper<'_> {
     pub(super) fn discard(&mut self, page: Claim) {
         self.lanes.clear_owner(page.home.clone());
         let (home, pool) = (page.home.start, page.lane.pool());
-        (self.table).discard(home, Addresses::Common, Some(page.users), pool);
+        (self.table).discard(home, Addresses::Common, Some(page.last_use), pool);
     }
 
     /// Makes garbage of every alias, to win back addresses. The calls are counted in `pool`.
@@ -67,7 +67,7 @@ impl Mapper<'_> {
     /// The work that keeps garbage from being collected.
     pub(crate) fn garbage_users(&self) -> Vec<Work> {
         let garbage = self.table.garbage().iter();
-        Work::merge(garbage.filter_map(|garbage| garbage.users.as_ref()))
+        Work::merge(garbage.filter_map(|garbage| garbage.last_use.as_ref()))
     }
 
     pub(crate) fn has_pages_leaving(&self) -> bool {
@@ -80,7 +80,7 @@ impl Mapper<'_> {
         self.garbage_users().iter().for_each(|work| _ = work.poll());
         let (memory, mut result) = (self.memory.get()?, Ok(()));
         self.table.clear_garbage(|garbage| {
-            let is_in_use = (garbage.users.as_ref()).is_some_and(|work| !work.is_finished());
+            let is_in_use = (garbage.last_use.as_ref()).is_some_and(|work| !work.is_finished());
             if is_in_use && Safeguard::FenceBeforeUnmappingAlias.is_on() {
                 return false;
             }

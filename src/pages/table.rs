@@ -36,7 +36,7 @@ struct Page {
 pub(super) struct Garbage {
     pub(super) call: Call,
     /// The work that must finish first.
-    pub(super) users: Option<Work>,
+    pub(super) last_use: Option<Work>,
     /// Where the call is counted.
     pub(super) pool: Arc<Pool>,
 }
@@ -51,7 +51,7 @@ pub(super) enum Call {
 pub(super) enum Addresses {
     /// Anybody's: they are among the holes.
     Common,
-    /// A sleeping pool's.
+    /// Kept out of the holes, for a sleeping pool.
     Kept,
 }
 
@@ -104,9 +104,13 @@ impl PageTable {
         &self.garbage
     }
 
-    pub(super) fn add_garbage(&mut self, call: Call, users: Option<Work>, pool: &Arc<Pool>) {
+    pub(super) fn add_garbage(&mut self, call: Call, last_use: Option<Work>, pool: &Arc<Pool>) {
         let pool = Arc::clone(pool);
-        self.garbage.push(Garbage { call, users, pool });
+        self.garbage.push(Garbage {
+            call,
+            last_use,
+            pool,
+        });
     }
 
     /// Forgets the garbage for which `make_call` says that it has succeeded.
@@ -133,16 +137,16 @@ impl PageTable {
     }
 
     /// Makes `new`, where the page is mapped already, its home, and `old` an alias.
-    pub(super) fn rehome(&mut self, old: u64, new: u64, users: Work, pool: &Arc<Pool>) {
+    pub(super) fn rehome(&mut self, old: u64, new: u64, last_use: Work, pool: &Arc<Pool>) {
         let mut page = self.pages.remove(&old).expect("a page's home");
         match page.aliases.iter().position(|&(alias, _)| alias == new) {
             Some(revived) => drop(page.aliases.remove(revived)),
             None => self.add_mapping(new..new + page.size, page.number),
         }
-        page.aliases.push((old, users));
+        page.aliases.push((old, last_use));
         if page.aliases.len() > self.max_aliases {
-            let (oldest, users) = page.aliases.remove(0);
-            self.discard_mapping(oldest, Addresses::Common, Some(users), pool);
+            let (oldest, last_use) = page.aliases.remove(0);
+            self.discard_mapping(oldest, Addresses::Common, Some(last_use), pool);
         }
         self.pages.insert(new, page);
     }
@@ -153,27 +157,27 @@ impl PageTable {
             .pages
             .values_mut()
             .flat_map(|page| page.aliases.drain(..));
-        for (alias, users) in aliases.collect::<Vec<_>>() {
-            self.discard_mapping(alias, Addresses::Common, Some(users), pool);
+        for (alias, last_use) in aliases.collect::<Vec<_>>() {
+            self.discard_mapping(alias, Addresses::Common, Some(last_use), pool);
         }
     }
 
-    /// Makes garbage of a page that only `users` may still use. All work that used it through an
+    /// Makes garbage of a page that only `last_use` may still use. All work that used it through an
     /// alias was ordered before theirs.
     pub(super) fn discard(
         &mut self,
         home: u64,
         addresses: Addresses,
-        users: Option<Work>,
+        last_use: Option<Work>,
         pool: &Arc<Pool>,
     ) {
         let page = self.pages.remove(&home).expect("a page's home");
         self.spare_numbers.push(page.number);
         for (alias, _) in page.aliases {
-            self.discard_mapping(alias, Addresses::Common, users.clone(), pool);
+            self.discard_mapping(alias, Addresses::Common, last_use.clone(), pool);
         }
-        self.discard_mapping(home, addresses, users.clone(), pool);
-        self.add_garbage(Call::Release(page.handle, page.size), users, pool);
+        self.discard_mapping(home, addresses, last_use.clone(), pool);
+        self.add_garbage(Call::Release(page.handle, page.size), last_use, pool);
     }
 
     /// Makes `ranges`, which were kept, common again. What is mapped there stays so for now.
@@ -208,12 +212,12 @@ impl PageTable {
         &mut self,
         address: u64,
         addresses: Addresses,
-        users: Option<Work>,
+        last_use: Option<Work>,
         pool: &Arc<Pool>,
     ) {
         let range = self.mappings.remove(self.position(address)).range;
         if self.can_map {
-            self.add_garbage(Call::Unmap(range, addresses), users, pool);
+            self.add_garbage(Call::Unmap(range, addresses), last_use, pool);
         }
     }
 }

@@ -12,10 +12,10 @@ use crate::books::Entry;
 use crate::heap::Zone;
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
-use crate::policy::Plan;
+use crate::policy::PagePlan;
 use crate::safeguard::Safeguard;
 
-/// A [`Plan`] whose idle pages have been taken out of their lanes.
+/// A [`PagePlan`] whose idle pages have been taken out of their lanes.
 pub(crate) struct Transfer {
     /// In address order, each with its new home.
     reused: Vec<(Claim, u64)>,
@@ -27,7 +27,7 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    pub(crate) fn new(idle: IdlePages<'_>, plan: Plan) -> Self {
+    pub(crate) fn new(idle: IdlePages<'_>, plan: PagePlan) -> Self {
         let (mut chosen, mut homes): (Vec<_>, Vec<_>) = plan.in_place.into_iter().unzip();
         let (mut moved, mut end) = (Vec::new(), plan.start);
         for index in plan.moved {
@@ -73,7 +73,7 @@ impl Mapper<'_> {
         }
 
         let stream = lane.stream();
-        let mut users = Work::merge(transfer.reused.iter().map(|(claim, _)| &claim.users));
+        let mut users = Work::merge(transfer.reused.iter().map(|(claim, _)| &claim.last_use));
         users.retain(|work| !work.is_finished());
         let order_behind_users = || {
             let mut others = users.iter().filter(|work| !work.is_on(&stream));
@@ -96,7 +96,7 @@ impl Mapper<'_> {
             Err(status) => {
                 for (claim, _) in transfer.reused {
                     let mut state = claim.lane.lock();
-                    let epoch = state.epoch_of(&claim.users);
+                    let epoch = state.epoch_of(&claim.last_use);
                     state.add_pages(claim.zone, claim.home, epoch, can_map);
                 }
                 return Err(status);
@@ -134,7 +134,7 @@ impl Mapper<'_> {
             (self.lanes).with_ledger(|ledger, _| ledger.transfer(page.lane.pool(), pool, size));
         }
         if home != page.home {
-            (self.table).rehome(page.home.start, address, page.users, pool);
+            (self.table).rehome(page.home.start, address, page.last_use, pool);
         }
         if home != page.home || !Arc::ptr_eq(&page.lane, lane) {
             self.lanes.clear_owner(page.home);

@@ -5,8 +5,8 @@
 //! block that it is made for, and the page that two blocks will share is as small as can be.
 
 use super::tuning::{
-    MAX_HALVINGS, MAX_PAGE, MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, UNPROVEN_PAGE,
-    WORTH_TRADING,
+    MAX_HALVINGS, MAX_PAGE, MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM,
+    UNPROVEN_PAGE_SHARE, WORTH_TRADING,
 };
 use super::view::IdlePage;
 use crate::Size;
@@ -19,7 +19,7 @@ pub(crate) struct Budget {
     /// Bytes that can be created at all.
     room: u64,
     /// Bytes that may be created to replace pages whose release must wait for queued work.
-    advance: u64,
+    overdraft: u64,
     may_trade: bool,
     max_page: u64,
     granule: u64,
@@ -44,25 +44,29 @@ pub(crate) struct Situation {
 }
 
 impl Budget {
-    pub(crate) fn new(slack: Size, granule: u64, pool: Situation) -> Self {
+    pub(crate) fn new(slack: Size, granule: u64, situation: Situation) -> Self {
         let Situation {
             high_water, room, ..
-        } = pool;
-        let allowed = match pool.is_thrashing {
+        } = situation;
+        let allowed = match situation.is_thrashing {
             true => u64::MAX,
             false => high_water.saturating_add(slack.of(high_water).max(MIN_SLACK)),
         };
         let max_page = MAX_PAGE
             .min(high_water / PAGES_PER_POOL)
             .min(room / PAGES_PER_ROOM);
-        let percent_stranded = pool.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
+        let percent_stranded = situation.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
         let max_page = max_page >> percent_stranded.min(MAX_HALVINGS);
         let max_page = (max_page / granule).max(1) * granule;
         Self {
-            slack: allowed.saturating_sub(pool.reserved).min(room),
+            slack: allowed.saturating_sub(situation.reserved).min(room),
             room,
-            advance: if pool.has_pages_leaving { 0 } else { max_page },
-            may_trade: pool.may_trade,
+            overdraft: if situation.has_pages_leaving {
+                0
+            } else {
+                max_page
+            },
+            may_trade: situation.may_trade,
             max_page,
             granule,
         }
@@ -120,7 +124,7 @@ pub(super) fn fill(
     );
     let moved_bytes = moved.iter().map(|&index| idle[index].size()).sum();
     let max_page = if traded.is_empty() {
-        budget.max_page / UNPROVEN_PAGE
+        budget.max_page / UNPROVEN_PAGE_SHARE
     } else {
         budget.max_page
     };
@@ -144,15 +148,15 @@ fn take_misfits(
     lacking: u64,
     budget: Budget,
 ) -> Vec<usize> {
-    let mut advance = budget.advance.min(budget.room);
+    let mut overdraft = budget.overdraft.min(budget.room);
     let is_too_large = |index: usize| idle[index].size() > OVERSIZED * budget.max_page;
     let misfits = moved.extract_if(.., |&mut index| {
         let page = &idle[index];
         let is_misfit =
             is_too_large(index) || page.size() * WORTH_TRADING <= budget.max_page.min(lacking);
         let cost = if page.is_finished { 0 } else { page.size() };
-        let is_taken = budget.may_trade && is_misfit && cost <= advance;
-        advance -= if is_taken { cost } else { 0 };
+        let is_taken = budget.may_trade && is_misfit && cost <= overdraft;
+        overdraft -= if is_taken { cost } else { 0 };
         is_taken
     });
     let mut misfits: Vec<_> = misfits.collect();
@@ -192,7 +196,7 @@ mod tests {
         may_trade: true,
         slack: 0,
         room: 1000,
-        advance: 0,
+        overdraft: 0,
         max_page: 40,
         granule: 2,
     };
@@ -211,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn new_pages_are_even_and_the_shared_one_is_a_granule() {
+    fn new_pages_are_equal_and_the_remainder_gets_one_granule() {
         assert_eq!(cut(87, BUDGET), [28, 28, 30, 2]);
         assert_eq!(cut(80, BUDGET), [40, 40]);
     }
@@ -236,7 +240,7 @@ mod tests {
     }
 
     #[test]
-    fn small_pages_are_traded_as_far_as_they_can_be_released_or_advanced() {
+    fn unfinished_small_pages_are_traded_only_within_the_overdraft() {
         let filling = fill_from(40, &[4; 10], true, BUDGET).unwrap();
         assert_eq!((filling.traded.len(), filling.created), (10, vec![40]));
         assert_eq!(
@@ -248,7 +252,7 @@ mod tests {
             &[4; 10],
             false,
             Budget {
-                advance: 24,
+                overdraft: 24,
                 ..BUDGET
             },
         )

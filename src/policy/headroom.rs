@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use super::tuning::{FIRST_REFILL, LOOK_INTERVAL, REFILL_BACK_OFF, REFILL_RETRY};
+use super::tuning::{FIRST_REFILL, QUERY_INTERVAL, REFILL_BACK_OFF, REFILL_RETRY};
 
 #[derive(Default)]
 pub(crate) struct Refill {
@@ -32,8 +32,8 @@ impl Refill {
         }
     }
 
-    /// Takes in a look at the card, and says whether it is crowded: short of its headroom.
-    pub(crate) fn note_look(&mut self, free: u64, reserved: u64, others: u64) -> bool {
+    /// Takes in what the driver has said, and says whether it is crowded: short of its headroom.
+    pub(crate) fn note_query(&mut self, free: u64, reserved: u64, others: u64) -> bool {
         let shortfall = self.headroom.saturating_sub(free);
         self.target = reserved.saturating_sub(shortfall);
         if std::mem::replace(&mut self.others, others) < others && shortfall > 0 {
@@ -43,11 +43,11 @@ impl Refill {
         shortfall > 0
     }
 
-    /// Like [`Self::note_look`], just after tallow itself has grown.
+    /// Like [`Self::note_query`], just after tallow itself has grown.
     pub(crate) fn note_growth(&mut self, free: u64, reserved: u64, others: u64) -> bool {
         self.others = others;
         let (is_crowded, first) = (
-            self.note_look(free, reserved, others),
+            self.note_query(free, reserved, others),
             self.headroom / FIRST_REFILL,
         );
         if is_crowded && reserved > self.fullest {
@@ -89,16 +89,16 @@ impl Refill {
 
 /// Limits how often the driver is asked for its free memory.
 #[derive(Default)]
-pub(crate) struct Looks {
-    /// When the looks so far would be over, had each taken [`LOOK_INTERVAL`].
+pub(crate) struct QueryRate {
+    /// When the queries so far would be over, had each taken [`QUERY_INTERVAL`].
     end: Option<Instant>,
 }
 
-impl Looks {
+impl QueryRate {
     /// Allows up to `burst` in quick succession.
     pub(crate) fn allow(&mut self, now: Instant, burst: u32) -> bool {
-        let end = self.end.map_or(now, |end| end.max(now)) + LOOK_INTERVAL;
-        let is_allowed = end <= now + LOOK_INTERVAL * burst;
+        let end = self.end.map_or(now, |end| end.max(now)) + QUERY_INTERVAL;
+        let is_allowed = end <= now + QUERY_INTERVAL * burst;
         if is_allowed {
             self.end = Some(end);
         }
@@ -121,7 +121,7 @@ mod tests {
         refill.note_growth(0, 1000, 0);
         assert!(!refill.is_due(1000, 399) && refill.is_due(1000, 400));
 
-        refill.note_look(0, 990, 10);
+        refill.note_query(0, 990, 10);
         assert!(refill.is_due(990, 0));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::planner::Plan;
+use super::planner::PagePlan;
 use super::tuning::{LONG_RUN, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES};
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl History {
         size == last && size.is_multiple_of(granule) && count * size >= LONG_RUN
     }
 
-    pub(crate) fn note(&mut self, size: u64, allocated: u64, plan: &Plan) {
+    pub(crate) fn note(&mut self, size: u64, allocated: u64, plan: &PagePlan) {
         let has_moved = !plan.moved.is_empty() || !plan.traded.is_empty();
         if has_moved || !plan.created.is_empty() {
             let earlier = if self.run.0 == size { self.run.1 } else { 0 };

@@ -14,8 +14,8 @@ mod view;
 mod windows;
 
 pub(crate) use growth::{Budget, Situation};
-pub(crate) use headroom::{Looks, Refill};
+pub(crate) use headroom::{QueryRate, Refill};
 pub(crate) use history::History;
 pub(crate) use holes::Holes;
-pub(crate) use planner::{Goal, Plan, plan, suits};
+pub(crate) use planner::{Goal, PagePlan, may_use_page, plan};
 pub(crate) use view::{IdlePage, Mapping, View};

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::growth::{self, Budget, Filling};
-use super::tuning::{MOSTLY_MOVED, OWN_PLACE, WORTH_CONTINUING};
+use super::tuning::{MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, WORTH_CONTINUING_SHARE};
 use super::view::{IdlePage, View};
 use super::windows::{self, Need};
 use crate::heap::{Request, Zone};
@@ -25,7 +25,7 @@ pub(crate) enum Goal {
 
 /// Pages in a row: those that stay where they are mapped, then moved ones, then new ones.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Plan {
+pub(crate) struct PagePlan {
     /// Indices of idle pages, each with the address of the home or alias that is used.
     pub(crate) in_place: Vec<(usize, u64)>,
     /// Where the moved and the new pages begin.
@@ -38,7 +38,7 @@ pub(crate) struct Plan {
     pub(crate) traded: Vec<usize>,
 }
 
-impl Plan {
+impl PagePlan {
     fn new(in_place: Vec<(usize, u64)>, start: u64, filling: Filling) -> Self {
         Self {
             in_place,
@@ -64,16 +64,16 @@ impl Plan {
     }
 }
 
-/// Whether a plan for `request` should be offered `page`. A card that `is_pressed` is less choosy.
-pub(crate) fn suits(
+/// Whether a plan for `request` should be offered `page`. A card that `may_use_headroom` is less choosy.
+pub(crate) fn may_use_page(
     page: &IdlePage,
     request: Request,
     granule: u64,
     budget: Option<Budget>,
-    is_pressed: bool,
+    may_use_headroom: bool,
 ) -> bool {
     // A small block would pin a large page for a long time.
-    let is_too_large = request.zone() == Zone::Small && page.size() > granule && !is_pressed;
+    let is_too_large = request.zone() == Zone::Small && page.size() > granule && !may_use_headroom;
     // Zones that took each other's pages in turn would keep a loop from settling.
     let must_cross_zones =
         || budget.is_some_and(|budget| budget.slack() < request.size().next_multiple_of(granule));
@@ -81,7 +81,7 @@ pub(crate) fn suits(
 }
 
 /// Without a budget, only a plan that needs no driver call will do.
-pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Option<Plan> {
+pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Option<PagePlan> {
     let View { idle, granule, .. } = *view;
     match goal {
         Goal::Block(size) => block(view, size, budget),
@@ -90,20 +90,20 @@ pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Optio
             match fitting.min_by_key(|&index| idle[index].size()) {
                 Some(index) => {
                     let in_place = vec![(index, idle[index].home.start)];
-                    Some(Plan::new(in_place, 0, Filling::default()))
+                    Some(PagePlan::new(in_place, 0, Filling::default()))
                 }
-                None => Plan::one_new_page(0, size.next_multiple_of(granule), budget?),
+                None => PagePlan::one_new_page(0, size.next_multiple_of(granule), budget?),
             }
         }
         Goal::GuardedPage(size) => {
             let size = size.next_multiple_of(granule);
             let guard = view.holes.find(granule + size + granule)?;
-            Plan::one_new_page(guard + granule, size, budget?)
+            PagePlan::one_new_page(guard + granule, size, budget?)
         }
         Goal::AtLeast { start, bytes } => {
             (view.holes.after(start) >= bytes + overshoot(view)).then_some(())?;
             let filling = growth::fill(bytes, idle, 0..idle.len(), budget?)?;
-            Some(Plan::new(Vec::new(), start, filling))
+            Some(PagePlan::new(Vec::new(), start, filling))
         }
         Goal::Exactly { start, bytes } => {
             let mut moved: Vec<_> = (0..idle.len()).collect();
@@ -114,19 +114,19 @@ pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Optio
                 left.map(|left| rest = left).is_some()
             });
             let new = growth::fill(rest, &[], 0..0, budget?)?;
-            Some(Plan::new(Vec::new(), start, Filling { moved, ..new }))
+            Some(PagePlan::new(Vec::new(), start, Filling { moved, ..new }))
         }
     }
 }
 
-fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<Plan> {
+fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<PagePlan> {
     let idle = view.idle;
     // A block that is made of moved pages is likely to come back a little larger, as a KV cache
     // does. At addresses of its own it can then be lengthened instead of being moved again.
-    let will_move = budget.is_some_and(|budget| size > budget.slack().max(OWN_PLACE))
-        && idle.iter().map(IdlePage::size).sum::<u64>() >= size / MOSTLY_MOVED;
+    let will_move = budget.is_some_and(|budget| size > budget.slack().max(OWN_PLACE_BYTES))
+        && idle.iter().map(IdlePage::size).sum::<u64>() >= size / MOSTLY_MOVED_SHARE;
     let least = if will_move {
-        size / WORTH_CONTINUING
+        size / WORTH_CONTINUING_SHARE
     } else {
         0
     };
@@ -142,7 +142,7 @@ fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<Plan> {
     let margin = budget.map_or(0, |_| overshoot(view));
     let window = choose(margin).or_else(|| choose(0).filter(|_| idle.is_empty()))?;
     if window.lacking == 0 {
-        return Some(Plan::new(window.pages, window.end, Filling::default()));
+        return Some(PagePlan::new(window.pages, window.end, Filling::default()));
     }
     let budget = budget?;
     let mut is_spare = vec![true; idle.len()];
@@ -151,7 +151,7 @@ fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<Plan> {
     }
     let spare = (0..idle.len()).filter(|&index| is_spare[index]);
     let filling = growth::fill(window.lacking, idle, spare, budget)?;
-    Some(Plan::new(window.pages, window.end, filling))
+    Some(PagePlan::new(window.pages, window.end, filling))
 }
 
 /// How far a block's last page may reach past its end: by nearly the page's whole size.
@@ -171,7 +171,7 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     /// Plans on a card whose first 100 MiB of addresses are mapped, with idle pages at `homes`.
-    fn plan_with(homes: &[Range<u64>], goal: Goal, room: Option<u64>) -> Option<Plan> {
+    fn plan_with(homes: &[Range<u64>], goal: Goal, room: Option<u64>) -> Option<PagePlan> {
         let idle = homes.iter().enumerate().map(|(number, home)| IdlePage {
             home: home.start * MIB..home.end * MIB,
             number,
@@ -184,7 +184,7 @@ mod tests {
         });
         let view = View {
             idle: &idle,
-            free_bytes: &[],
+            free_edges: &[],
             mappings: &mappings.collect::<Vec<_>>(),
             holes: &Holes::new(Some(100 * MIB..1000 * MIB), 2 * MIB),
             granule: 2 * MIB,

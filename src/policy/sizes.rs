@@ -76,7 +76,7 @@ mod tests {
     }
 
     #[test]
-    fn blocks_that_share_a_granule_wake_on_one_page() {
+    fn a_granule_that_two_blocks_share_is_covered_once() {
         let pages = pages_under(&[12..15, 17..22, 45..50], 10);
         assert_eq!(pages, [(10..20, 0), (20..30, 1), (40..50, 2)]);
     }

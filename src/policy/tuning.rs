@@ -1,4 +1,4 @@
-//! Every constant that trades memory against time, each with its reason.
+//! Every constant of the policy, each with its reason.
 //!
 //! A share is given by its divisor, so 64 means one sixty-fourth.
 
@@ -16,11 +16,12 @@ pub(crate) const PAGES_PER_POOL: u64 = 64;
 pub(crate) const PAGES_PER_ROOM: u64 = 256;
 /// Pages halve for each percent of the pool that is stranded on them, up to this often.
 pub(crate) const MAX_HALVINGS: u64 = 3;
-/// Large pages pay off when they move. Those that replace no moved pages get this share of the bound.
-pub(crate) const UNPROVEN_PAGE: u64 = 2;
+/// Large pages pay off only by moving. For plain growth, they get this share of the size that the
+/// four above allow.
+pub(crate) const UNPROVEN_PAGE_SHARE: u64 = 2;
 /// So many small pages are worth trading for one large one, which then moves with one call.
 pub(crate) const WORTH_TRADING: u64 = 4;
-/// A page of more than this many times the bound strands too much, and is traded for smaller ones.
+/// A page of more than this many times that size strands too much, and is traded for smaller ones.
 pub(crate) const OVERSIZED: u64 = 2;
 /// A pool wakes on about this many pages: few make it quick, and small ones are sooner idle.
 pub(crate) const PAGES_PER_WAKE: u64 = 64;
@@ -51,11 +52,11 @@ pub(crate) const ADDRESSES_TO_GROW_INTO: u64 = 1024;
 /// But no more than this share of the hole, which later blocks need too.
 pub(crate) const HOLE_SHARE_TO_GROW_INTO: u64 = 4;
 /// A smaller block would waste too much of its last page at addresses of its own.
-pub(crate) const OWN_PLACE: u64 = 8 * MIB;
+pub(crate) const OWN_PLACE_BYTES: u64 = 8 * MIB;
 /// A block is taken to consist of moved pages if idle ones can make up this share of it.
-pub(crate) const MOSTLY_MOVED: u64 = 2;
+pub(crate) const MOSTLY_MOVED_SHARE: u64 = 2;
 /// Such a block continues pages that are mapped already only if they are this share of it.
-pub(crate) const WORTH_CONTINUING: u64 = 5;
+pub(crate) const WORTH_CONTINUING_SHARE: u64 = 5;
 /// Where addresses are rationed, a reservation has this share more than its block, to grow into.
 pub(crate) const RESERVATION_TO_GROW_INTO: u64 = 4;
 /// And this much more, so that small blocks do not each need a reservation.
@@ -76,11 +77,11 @@ pub(crate) const REFILL_RETRY: u64 = 8;
 /// Frees watch the free memory only while it is under this many times the headroom.
 pub(crate) const NEAR_HEADROOM: u64 = 2;
 /// Asking the driver takes about 10 µs, so in the long run it is asked no more often than this.
-pub(crate) const LOOK_INTERVAL: Duration = Duration::from_millis(1);
+pub(crate) const QUERY_INTERVAL: Duration = Duration::from_millis(1);
 /// How often the program's waits may ask in quick succession.
-pub(crate) const LOOKS_AT_WAITS: u32 = 256;
+pub(crate) const QUERIES_AT_WAITS: u32 = 256;
 /// The same for frees, which so leave some for the next wait.
-pub(crate) const LOOKS_AT_FREES: u32 = 128;
+pub(crate) const QUERIES_AT_FREES: u32 = 128;
 /// Where the card's memory is the machine's, a cache keeps at most this share of what is unused.
 pub(crate) const SHARE_OF_MACHINE: u64 = 4;
 /// A graph's kernels may allocate unseen, so this share of a card is made free for a new graph.

@@ -11,7 +11,7 @@ pub(crate) struct View<'a> {
     pub(crate) idle: &'a [IdlePage],
     /// What the lane has free on its partly used pages, in address order. An empty range marks the
     /// end of a full page that has no neighbour.
-    pub(crate) free_bytes: &'a [Range<u64>],
+    pub(crate) free_edges: &'a [Range<u64>],
     /// Those of all pages, in address order.
     pub(crate) mappings: &'a [Mapping],
     pub(crate) holes: &'a Holes,

@@ -47,25 +47,25 @@ pub(super) fn spots(view: &View<'_>) -> Vec<Spot> {
         range: range.clone(),
         page: None,
     };
-    let mut free_bytes = view.free_bytes.iter().map(spot).peekable();
+    let mut free_edges = view.free_edges.iter().map(spot).peekable();
     let Some(last_number) = view.idle.iter().map(|page| page.number).max() else {
-        return free_bytes.collect();
+        return free_edges.collect();
     };
     let mut indices = vec![None; last_number + 1];
     for (index, page) in view.idle.iter().enumerate() {
         indices[page.number] = Some(index);
     }
-    let mut spots = Vec::with_capacity(view.free_bytes.len() + view.mappings.len());
+    let mut spots = Vec::with_capacity(view.free_edges.len() + view.mappings.len());
     for mapping in view.mappings {
         if let Some(&page @ Some(_)) = indices.get(mapping.page) {
             let range = mapping.range.clone();
-            while let Some(below) = free_bytes.next_if(|spot| spot.range.start <= range.start) {
+            while let Some(below) = free_edges.next_if(|spot| spot.range.start <= range.start) {
                 spots.push(below);
             }
             spots.push(Spot { range, page });
         }
     }
-    spots.extend(free_bytes);
+    spots.extend(free_edges);
     spots
 }
 
@@ -133,6 +133,7 @@ fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[
             _ => last + 1,
         };
         let window = &spots[std::mem::replace(&mut first, next_first)..=last];
+        // Not if the next window contains it.
         (window.len() > last + 1 - next_first).then_some(window)
     })
 }

@@ -60,9 +60,7 @@ fn print_live_blocks() {
     if holds_a_lock() {
         return print("what is live cannot be listed: the program exited inside an allocator call");
     }
-    let gpus = runtime::watching()
-        .into_iter()
-        .flat_map(|gpus| gpus.cards());
+    let gpus = runtime::enabled().into_iter().flat_map(|gpus| gpus.cards());
     let gpus = gpus.map(|card| (Location::Cuda(card.ordinal()), card));
     let host = HOST.get().filter(|&&(_, watcher)| watcher == process::id());
     for (device, card) in gpus.chain(host.map(|&(card, _)| (Location::Host, card))) {

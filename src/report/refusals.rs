@@ -50,7 +50,7 @@ impl Observer for Keeper {
         let Event::OutOfMemory(shortage) = event else {
             return;
         };
-        let Some(gpu) = runtime::watching().and_then(|gpus| gpus.opened(device as i32)) else {
+        let Some(gpu) = runtime::enabled().and_then(|gpus| gpus.opened(device as i32)) else {
             return;
         };
         let report = OutOfMemory::examine(gpu.card(), pool, shortage);

@@ -165,12 +165,12 @@ impl CaptureList {
         }
     }
 
-    /// The graphs that are being captured on `stream`, or on `owner`, which allocated a block.
+    /// The graphs that are being captured on `stream`, or on a block's `allocator`.
     pub(super) fn graphs_on(
         &self,
         driver: &Driver,
         stream: Option<NamedStream>,
-        owner: Option<Arc<Timeline>>,
+        allocator: Option<Arc<Timeline>>,
     ) -> Outcome<Vec<Arc<Timeline>>> {
         self.forget_unseen_ends(driver);
         let entries = self.entries.read();
@@ -183,10 +183,10 @@ impl CaptureList {
             },
         };
         let is_own = |entry: &Entry| own.is_some_and(|own| entry.is(own));
-        let is_owners = |entry: &Entry| owner.as_ref().is_some_and(|owner| entry.began_on(owner));
+        let began_there = |entry: &Entry| allocator.as_ref().is_some_and(|it| entry.began_on(it));
         let listed = entries
             .iter()
-            .filter(|entry| is_own(entry) || is_owners(entry));
+            .filter(|entry| is_own(entry) || began_there(entry));
         let unlisted = own.filter(|_| !entries.iter().any(is_own));
         // SAFETY: the caller's stream takes part in it, so it has not ended.
         let unlisted = unlisted.map(|own| Timeline::ending_with(unsafe { own.fence(driver) }));

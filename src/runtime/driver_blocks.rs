@@ -63,7 +63,7 @@ impl DriverBlocks {
         for wait in Wait::BEFORE_FAILING {
             if outcome == Err(Status::OUT_OF_MEMORY) && could_fit() {
                 match wait {
-                    Wait::ForLock => drop(card.make_way(bytes, wait)),
+                    Wait::LockOnly => drop(card.make_way(bytes, wait)),
                     // It may be addresses that are lacking, which only whole reservations give back.
                     _ => card.supply().give_way(0, wait),
                 }
@@ -115,7 +115,7 @@ impl DriverBlocks {
         earlier.inspect(|earlier| tell_free(earlier, stream));
         let (lanes, pool) = (card.lanes(), card.default_pool());
         lanes.record(pool, [Entry::ObservedAllocation(block)]);
-        lanes.tell(pool, || Event::Allocated { block, stream });
+        lanes.notify(pool, || Event::Allocated { block, stream });
     }
 
     /// To be called before the driver frees `address`, and can give it to another thread.
@@ -132,6 +132,6 @@ fn stop_counting((card, block): &(&Card, Block)) {
 
 fn tell_free(&(card, block): &(&Card, Block), stream: u64) {
     let (lanes, pool) = (card.lanes(), card.default_pool());
-    lanes.tell(pool, || Event::Freed { block, stream });
+    lanes.notify(pool, || Event::Freed { block, stream });
     lanes.record(pool, [Entry::ObservedFree(block)]);
 }

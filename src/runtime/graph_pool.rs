@@ -15,7 +15,7 @@ use std::sync::{Arc, Weak};
 
 use crate::backend::cuda::Driver;
 use crate::backend::cuda::capture::Capture;
-use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
+use crate::backend::{Fence, FenceMode, Outcome, Passed, Status, Stream};
 use crate::books::Pool;
 use crate::card::{Card, Failure};
 use crate::heap::Request;
@@ -211,7 +211,7 @@ struct Launches {
 }
 
 impl Stream for Launches {
-    fn fence(&self, _: Urgency) -> Option<Arc<dyn Fence>> {
+    fn fence(&self, _: FenceMode) -> Option<Arc<dyn Fence>> {
         let state = self.state.upgrade()?;
         let families = &mut state.lock().families;
         if let Some(family) = families.get_mut(&self.key) {
@@ -229,7 +229,7 @@ impl Stream for Launches {
         fence.has_passed().then_some(()).ok_or(Status::NOT_READY)
     }
 
-    fn is_on_device(&self) -> bool {
+    fn is_real(&self) -> bool {
         false
     }
 }

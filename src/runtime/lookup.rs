@@ -118,7 +118,7 @@ impl Runtime {
         // Pages outlive contexts. But ending one is how programs give up a GPU, so idle ones go.
         for ended in self.contexts.remove_ended(|ended| self.forget(ended)) {
             let gpu = serving().and_then(|gpus| gpus.opened(ended.device()));
-            gpu.inspect(|gpu| gpu.card().clear(Wait::ForLock));
+            gpu.inspect(|gpu| gpu.card().clear(Wait::LockOnly));
         }
         false
     }

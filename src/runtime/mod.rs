@@ -120,7 +120,7 @@ impl Runtime {
         config: Config,
         start_observers: impl FnOnce(&Config) -> Result<Vec<Arc<dyn Observer>>, Error>,
     ) -> Result<&'static Gpus, Error> {
-        // It takes the loader's lock, whose holder may be a constructor that waits for the cell.
+        // It takes the loader's lock, whose holder may be a constructor that waits for `self.gpus`.
         let race_detector = RaceDetector::find(self.graph_pool.pool());
         self.gpus.get_or_try_init(|| {
             let observers = config.enabled.then(|| start_observers(&config));
@@ -162,23 +162,23 @@ pub(crate) fn installed() -> Option<&'static Gpus> {
 }
 
 /// The GPUs, if tallow is installed and enabled.
-pub(crate) fn watching() -> Option<&'static Gpus> {
+pub(crate) fn enabled() -> Option<&'static Gpus> {
     installed().filter(|gpus| gpus.config().enabled && !is_forked())
 }
 
 /// The GPUs, if tallow serves allocations.
 pub(crate) fn serving() -> Option<&'static Gpus> {
-    watching().filter(|gpus| !gpus.config().observe_only)
+    enabled().filter(|gpus| !gpus.config().observe_only)
 }
 
 /// The GPUs, if tallow only observes.
 pub(crate) fn observing() -> Option<&'static Gpus> {
-    watching().filter(|gpus| gpus.config().observe_only)
+    enabled().filter(|gpus| gpus.config().observe_only)
 }
 
 /// The label of what this thread allocates on the card with this ordinal; 0 for none.
 pub(crate) fn label_on(device: usize) -> u32 {
-    let gpu = watching().and_then(|gpus| gpus.opened(device as i32));
+    let gpu = enabled().and_then(|gpus| gpus.opened(device as i32));
     gpu.map_or(scopes::thread_label(), |gpu| gpu.scopes().label())
 }
 

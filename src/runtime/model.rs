@@ -17,7 +17,7 @@ use crate::heap::Request;
 use crate::order::Timeline;
 
 #[test]
-fn a_conclusion_of_the_current_generation_is_never_stale() {
+fn what_was_read_before_a_change_has_an_old_generation() {
     check(|| {
         let generation = Arc::new(Generation::default());
         let pools = Arc::new(DriverPools::new(&generation));
@@ -53,7 +53,7 @@ fn a_pool_that_is_replaced_while_in_use_gives_all_of_its_pages_back() {
 }
 
 #[test]
-fn the_drivers_blocks_and_misses_keep_to_one_limit() {
+fn the_drivers_blocks_and_pages_together_stay_under_the_limit() {
     check(|| {
         let (world, blocks) = (World::new(32), Arc::new(DriverBlocks::new()));
         let (card, limit) = (world.card, 10 * UNIT);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Size;
-use crate::backend::{Fence, Outcome, Status, Stream, Urgency};
+use crate::backend::{Fence, FenceMode, Outcome, Status, Stream};
 use crate::card::Card;
 use crate::order::Timeline;
 use crate::sync::{Mutex, Rank};
@@ -49,7 +49,7 @@ impl Quarantine {
 }
 
 impl Stream for Clock {
-    fn fence(&self, _: Urgency) -> Option<Arc<dyn Fence>> {
+    fn fence(&self, _: FenceMode) -> Option<Arc<dyn Fence>> {
         Some(Arc::new(Deadline {
             freed: Arc::clone(&self.freed),
             end: self.freed.load(Relaxed).saturating_add(self.length),
@@ -60,7 +60,7 @@ impl Stream for Clock {
         Err(Status::NOT_SUPPORTED)
     }
 
-    fn is_on_device(&self) -> bool {
+    fn is_real(&self) -> bool {
         false
     }
 }

@@ -1,5 +1,6 @@
 //! Each thread's memory of which lane serves which stream, so that a hit takes no shared lock.
 //!
+//! A hit still asks the driver for the current context, and whether its stream is capturing.
 //! A route is drawn from state that is [watched](super::watched), so any change there voids it.
 
 use std::cell::RefCell;
@@ -41,13 +42,13 @@ pub(crate) struct Route {
     lane: Arc<Lane>,
     /// The id of the pool that the thread had chosen when it was made.
     choice: Option<u64>,
-    /// That choice still holds, so it serves new blocks. Otherwise it only takes its own back.
+    /// That is still the thread's choice. If not, the route serves only frees.
     is_chosen: bool,
     /// The stream must be asked whether it is capturing.
     may_be_capturing: bool,
     /// The debug mode has to see every call, so there no route makes hits.
-    makes_hits: bool,
-    /// That of a device-wide scope.
+    allows_hits: bool,
+    /// The label of the device-wide scope, or 0.
     device_label: u32,
     /// Weak, or an idle thread would keep the pool open. `None` for the default pool.
     pool: Option<Weak<OpenPool>>,
@@ -110,24 +111,24 @@ impl Key {
 
 /// Runs `hit` on the thread's known route for new blocks on `stream`.
 #[inline(always)]
-pub(super) fn to_allocate<T>(
+pub(super) fn try_allocate<T>(
     stream: NamedStream,
     hit: impl FnOnce(&Route) -> Option<T>,
 ) -> Option<T> {
     with_known(stream, |driver, routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
-        let can_hit = route.is_chosen & route.makes_hits && !route.is_capturing(driver, stream);
+        let can_hit = route.is_chosen & route.allows_hits && !route.is_capturing(driver, stream);
         can_hit.then(|| hit(route))?
     })
 }
 
 /// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
 #[inline(always)]
-pub(super) fn to_free(stream: NamedStream, hit: impl Fn(&Route) -> bool) -> bool {
+pub(super) fn try_free(stream: NamedStream, hit: impl Fn(&Route) -> bool) -> bool {
     let freed = with_known(stream, |driver, routes, key| {
         let mut routes = routes.iter().filter(|route| route.key == key);
         let first = routes.next()?;
-        let can_hit = first.makes_hits && !first.is_capturing(driver, stream);
+        let can_hit = first.allows_hits && !first.is_capturing(driver, stream);
         (can_hit && (hit(first) || routes.any(&hit))).then_some(())
     });
     freed.is_some()
@@ -163,7 +164,7 @@ pub(crate) fn find(stream: NamedStream) -> Option<OpenRoute> {
 }
 
 fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> Option<OpenRoute> {
-    // The first look at a default stream enters it, which would void the new route at once.
+    // The first lookup registers a default stream and advances the generation, so it comes first.
     runtime.stream(stream).ok()??;
     // Whatever changes from here on voids the route.
     let generation = runtime.generation.now();
@@ -184,7 +185,7 @@ fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> 
         choice,
         is_chosen: true,
         may_be_capturing: stream != NamedStream::LEGACY && capture::may_be_under_way(),
-        makes_hits: !gpus.config().is_debugging(),
+        allows_hits: !gpus.config().is_debugging(),
         device_label,
         pool: open.as_ref().map(Arc::downgrade),
     };

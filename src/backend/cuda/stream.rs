@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::capture::Capturing;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
-use crate::backend::{Fence, Outcome, Passed, Status, Stream, Urgency};
+use crate::backend::{Fence, FenceMode, Outcome, Passed, Status, Stream};
 
 pub(crate) struct CudaStream {
     context: Arc<Context>,
@@ -64,22 +64,22 @@ impl CudaStream {
         context.fence(|event| unsafe { context.driver.cuCtxRecordEvent(context.handle(), event) })
     }
 
-    fn record(&self, urgency: Urgency, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
+    fn record(&self, mode: FenceMode, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
         let is_legacy = self.handle == LEGACY_STREAM;
-        if self.can_be_named() && (!is_legacy || urgency.is_prompt()) {
+        if self.can_be_named() && (!is_legacy || mode.is_prompt()) {
             return self.record_on(self.handle, capturing);
         }
         let is_blocking = is_legacy || self.thread.is_some();
         let on_legacy = || self.record_on(LEGACY_STREAM, capturing);
-        match (capturing, urgency) {
-            (Capturing::No, Urgency::Pressing) if is_legacy => on_legacy(),
-            (Capturing::No, Urgency::Pressing) if is_blocking => {
+        match (capturing, mode) {
+            (Capturing::No, FenceMode::MayStall) if is_legacy => on_legacy(),
+            (Capturing::No, FenceMode::MayStall) if is_blocking => {
                 self.record_on_context().or_else(|_| on_legacy())
             }
             (Capturing::No, _) => self.record_on_context(),
-            (_, Urgency::Pressing) if is_blocking => on_legacy(),
+            (_, FenceMode::MayStall) if is_blocking => on_legacy(),
             // Its last fence has failed, so nothing else would ever free its memory.
-            (Capturing::Perhaps, Urgency::Pressing) if !capture::is_any_graph_known() => {
+            (Capturing::Perhaps, FenceMode::MayStall) if !capture::is_any_graph_known() => {
                 self.record_on_context()
             }
             _ => Err(Status::NOT_READY),
@@ -88,13 +88,13 @@ impl CudaStream {
 }
 
 impl Stream for CudaStream {
-    fn fence(&self, urgency: Urgency) -> Option<Arc<dyn Fence>> {
+    fn fence(&self, mode: FenceMode) -> Option<Arc<dyn Fence>> {
         let fence = capture::while_none_begins_or_ends(|capturing| {
             // The program's own call keeps the context alive, and no capture forbids a record.
-            if urgency == Urgency::Prompt && self.can_be_named() && self.context.is_current() {
+            if mode == FenceMode::Prompt && self.can_be_named() && self.context.is_current() {
                 return self.record_on(self.handle, capturing);
             }
-            self.context.run(|| self.record(urgency, capturing))
+            self.context.run(|| self.record(mode, capturing))
         });
         if self.context.has_ended() {
             return Some(Arc::new(Passed));

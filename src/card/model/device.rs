@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use shuttle::rand::{Rng, thread_rng};
 
 use crate::backend::{
-    Backend, Fence, Handle, Memory, Outcome, Properties, Status, Stream, Urgency,
+    Backend, Fence, FenceMode, Handle, Memory, Outcome, Properties, Status, Stream,
 };
 
 /// Blocks are whole units. One is a small block, and two are a page.
@@ -199,7 +199,7 @@ impl Queue {
 }
 
 impl Stream for Queue {
-    fn fence(&self, _: Urgency) -> Option<Arc<dyn Fence>> {
+    fn fence(&self, _: FenceMode) -> Option<Arc<dyn Fence>> {
         let mut state = self.0.call();
         let now = state.queues[self.1];
         state.fences.push(now);

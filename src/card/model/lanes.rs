@@ -11,7 +11,7 @@ use crate::books::Pool;
 use crate::order::Wait;
 
 #[test]
-fn streams_take_each_others_pages_on_a_tight_card() {
+fn streams_take_each_others_pages_only_behind_their_work() {
     check(|| {
         let world = World::new(12);
         world.run([(); 3].map(|()| task(world.user(), User::churn)));
@@ -19,7 +19,7 @@ fn streams_take_each_others_pages_on_a_tight_card() {
 }
 
 #[test]
-fn threads_share_one_stream_beside_another() {
+fn threads_on_one_stream_never_get_the_same_bytes() {
     check(|| {
         let world = World::new(16);
         let shared = world.user();
@@ -29,7 +29,7 @@ fn threads_share_one_stream_beside_another() {
 }
 
 #[test]
-fn blocks_are_freed_on_other_streams_than_their_own() {
+fn a_block_freed_on_another_stream_is_reused_behind_both() {
     check(|| {
         let world = World::new(12);
         let mailbox = Arc::new(Mutex::new(Vec::new()));
@@ -46,7 +46,7 @@ fn blocks_are_freed_on_other_streams_than_their_own() {
 }
 
 #[test]
-fn trims_and_figures_meet_misses() {
+fn trims_during_misses_keep_the_breakdown_consistent() {
     check(|| {
         let world = World::new(16);
         let watch = |world: Arc<World>| {
@@ -83,7 +83,7 @@ fn a_new_stream_takes_over_the_lane_of_one_that_has_ended() {
 }
 
 #[test]
-fn pages_pass_between_pools() {
+fn pages_that_pass_between_pools_leave_no_pool_in_debt() {
     check(|| {
         let world = World::new(12);
         let pools = ["first", "second"].map(Pool::new);

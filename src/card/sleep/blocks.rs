@@ -83,7 +83,7 @@ impl SleepingBlocks {
     /// freed block is still waiting for work.
     pub(super) fn detach(&self, supply: &Supply, pool: &Arc<Pool>) -> Option<(Vec<Page>, Blocks)> {
         let (_mapper, lanes) = (supply.mapper(), supply.lanes().of(Some(pool)));
-        lanes.iter().for_each(|lane| lane.collect());
+        lanes.iter().for_each(|lane| lane.reclaim());
         let mut pages = supply.lanes().pages();
         pages.retain(|(_, lane)| lane.is_in(pool));
         let pages = pages.into_iter().map(|(home, lane)| Page {
@@ -141,7 +141,7 @@ impl SleepingBlocks {
             state.add_live_pages(range, &woken);
             for LiveBlock { block, .. } in woken {
                 let stream = state.stream().id();
-                lanes.tell(pool, || Event::Allocated { block, stream });
+                lanes.notify(pool, || Event::Allocated { block, stream });
                 bytes += block.size;
             }
         }

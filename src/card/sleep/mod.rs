@@ -142,7 +142,7 @@ impl Card {
         // Only now, because observers take work on a freed block for a fault.
         for (block, stream) in blocks {
             let stream = stream.id();
-            self.lanes().tell(pool, || Event::Freed { block, stream });
+            self.lanes().notify(pool, || Event::Freed { block, stream });
         }
         let store = saved.inspect_err(|_| sleep.blocks.attach(supply, pool, &addresses, &pages))?;
         if let Err(status) = self.release_kept(pool, &pages) {
@@ -201,9 +201,9 @@ impl Card {
             free.map(|free| bytes.saturating_sub(supply.room(pool, free)))
         };
         if lacking()? > 0 && supply.could_ever_fit(pool, bytes) {
-            supply.trim(Some(pool), 0, Wait::WhileMoving)?;
+            supply.trim(Some(pool), 0, Wait::WhileProgressing)?;
             let keep = self.lanes().reserved(None).saturating_sub(lacking()?);
-            supply.trim(None, keep, Wait::WhileMoving)?;
+            supply.trim(None, keep, Wait::WhileProgressing)?;
         }
         Ok(())
     }

@@ -106,7 +106,7 @@ impl Supply {
     /// Finds out which memory of `pool`, or of any, has finished.
     pub(super) fn poll(&self, pool: Option<&Pool>) {
         for lane in self.lanes.of(pool) {
-            lane.collect();
+            lane.reclaim();
             lane.work_on_free_blocks().poll();
         }
     }

@@ -28,9 +28,9 @@ impl Supply {
     /// Trims for a call that would otherwise fail. Whatever cannot be released, it goes without.
     pub(crate) fn give_way(&self, keep: u64, wait: Wait) {
         let lanes = self.lanes.all();
-        let so_far = lanes.iter().map(|lane| Work::until_now(&lane.stream()));
+        let so_far = lanes.iter().map(|lane| Work::end_epoch(&lane.stream()));
         let so_far: Vec<_> = so_far.collect();
-        let has_waited = self.trim(None, keep, wait).is_ok() && wait == Wait::WhileMoving;
+        let has_waited = self.trim(None, keep, wait).is_ok() && wait == Wait::WhileProgressing;
         if has_waited && self.lanes.reserved(None) > keep {
             // What is still running is stuck, and the driver's pool would not have waited for it.
             for (lane, work) in lanes.iter().zip(so_far) {
@@ -38,7 +38,7 @@ impl Supply {
                 let epoch = state.epoch_of(&work);
                 state.stop_waiting_for_own_work(epoch);
             }
-            let _ = self.trim(None, keep, Wait::ForLock);
+            let _ = self.trim(None, keep, Wait::LockOnly);
         }
     }
 
@@ -59,13 +59,18 @@ impl Supply {
             self.limit.add_external(if fits { bytes } else { 0 });
             fits
         };
-        admit() || {
-            let keep = limit.checked_sub(self.limit.external().saturating_add(bytes));
-            let keep = keep.filter(|&keep| self.lanes.figures(None).levels().allocated <= keep);
-            Wait::BEFORE_FAILING
-                .into_iter()
-                .any(|wait| keep.inspect(|&keep| self.give_way(keep, wait)).is_some() && admit())
+        if admit() {
+            return true;
         }
+        let keep = limit.checked_sub(self.limit.external().saturating_add(bytes));
+        let allocated = self.lanes.figures(None).levels().allocated;
+        let Some(keep) = keep.filter(|&keep| allocated <= keep) else {
+            return false;
+        };
+        Wait::BEFORE_FAILING.into_iter().any(|wait| {
+            self.give_way(keep, wait);
+            admit()
+        })
     }
 
     fn release(
@@ -76,7 +81,7 @@ impl Supply {
         rounding: Rounding,
     ) -> Outcome<u64> {
         let excess = || self.lanes.reserved(pool).saturating_sub(keep);
-        if excess() == 0 && !wait.is_for_lock() {
+        if excess() == 0 && !wait.may_block() {
             return Ok(0);
         }
         let (lanes, is_safe) = (self.lanes.of(pool), Safeguard::FenceBeforeUnmap.is_on());
@@ -84,7 +89,7 @@ impl Supply {
             true => self.let_finish(&lanes, wait),
             false => Ok(()),
         };
-        let mapper = match wait.is_for_lock() {
+        let mapper = match wait.may_block() {
             true => Some(self.mapper()),
             false => self.pages.try_lock(&self.lanes),
         };
@@ -116,7 +121,7 @@ impl Supply {
         for lane in lanes {
             let awaited = lane.lock().awaited();
             result = result.and(wait_for(awaited));
-            lane.collect();
+            lane.reclaim();
             let state = lane.lock();
             let may_have_pages = state.heap().free_blocks(self.properties().granule).next();
             let own = may_have_pages.map(|_| state.work_on_free_blocks());

@@ -2,14 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
 use super::by_driver;
 use crate::backend::cuda::{NamedStream, capture, pools};
 use crate::backend::{Outcome, Status};
 use crate::card::{Card, Failure};
-use crate::heap::Request;
-use crate::order::{Timeline, Work};
+use crate::heap::{Block, Request};
+use crate::order::Work;
 use crate::runtime::arena_blocks::ArenaBlock;
 use crate::runtime::graph_pool::Branch;
 use crate::runtime::{Runtime, routes, serving};
@@ -20,7 +20,7 @@ const POISON: u8 = 0xFF;
 
 #[inline(always)]
 pub(crate) fn allocate(bytes: usize, stream: NamedStream) -> Outcome<u64> {
-    let hit = routes::to_allocate(stream, |route| {
+    let hit = routes::try_allocate(stream, |route| {
         let request = Request::new(bytes as u64, route.label())?;
         route.card().lanes().try_allocate(route.lane(), request)
     });
@@ -40,7 +40,7 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
     if is_captured && branch.is_none() {
         // The block becomes a node of the graph.
         runtime.captures.count_allocation(bytes as u64);
-        // An H100 has refused the call as unsafe while many threads were capturing.
+        // An H100 has refused this call during other threads' captures, unless the mode was relaxed.
         let _relaxed = capture::Relaxed::new(&runtime.driver);
         return call();
     }
@@ -59,7 +59,7 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
     };
     served.or_else(|failure| match failure {
         Failure::OutOfMemory => {
-            by_driver::expect_repeat(bytes, lane.pool());
+            by_driver::refuse_plain_retry(bytes, lane.pool());
             Err(Status::OUT_OF_MEMORY)
         }
         Failure::LeftToDriver(status) => {
@@ -74,21 +74,22 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
     })
 }
 
-/// Serves `call`, which would allocate from the driver's `pool`.
+/// Serves `call`, which would allocate from `driver_pool`.
 pub(crate) fn allocate_from(
-    pool: usize,
+    driver_pool: usize,
     bytes: usize,
     stream: NamedStream,
     call: impl Fn() -> Outcome<u64>,
 ) -> Outcome<u64> {
     let runtime = Runtime::get()?;
     let stands_in = |device| {
-        runtime.driver_pools.uses_default(device) && runtime.driver.default_pool(device) == Ok(pool)
+        runtime.driver_pools.uses_default(device)
+            && runtime.driver.default_pool(device) == Ok(driver_pool)
     };
     if runtime.device_of(Some(stream)).is_ok_and(stands_in) {
         return allocate(bytes, stream);
     }
-    match pools::device_of(&runtime.driver, pool) {
+    match pools::device_of(&runtime.driver, driver_pool) {
         Some(device) => by_driver::allocate(Some(device), bytes, Some(stream), call),
         None => by_driver::with_room(call),
     }
@@ -100,7 +101,7 @@ pub(crate) fn allocate_from(
 #[inline(always)]
 pub(crate) unsafe fn free(address: u64, stream: NamedStream) -> Outcome {
     free_or(address, stream, || match address {
-        // Frameworks free empty tensors so, on any thread, whatever its context.
+        // Frameworks free address 0 for empty tensors, even with no current context.
         0 if serving().is_some() => Ok(()),
         // SAFETY: the caller's own call.
         _ => unsafe { (Runtime::get()?.driver).cuMemFreeAsync(address, stream.handle()) },
@@ -114,7 +115,7 @@ pub(crate) fn free_or(
     stream: NamedStream,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    if routes::to_free(stream, |route| route.card().try_free(route.lane(), address)) {
+    if routes::try_free(stream, |route| route.card().try_free(route.lane(), address)) {
         return Ok(());
     }
     free_slowly(address, Some(stream), call)
@@ -130,7 +131,7 @@ pub(crate) fn free_slowly(
     let Some(runtime) = Runtime::if_open() else {
         return call();
     };
-    // A free without a stream comes after the work has ended.
+    // `cuMemFree` names no stream: its caller has waited for the block's work already.
     let freers = |device| stream.map_or(Ok(Vec::new()), |stream| runtime.users(stream, device));
     let Some((gpus, card)) = serving().and_then(|gpus| Some((gpus, gpus.card_covering(address)?)))
     else {
@@ -141,11 +142,11 @@ pub(crate) fn free_slowly(
     if branch.is_some_and(|branch| branch.try_free(card, address)) {
         return Ok(());
     }
-    let owner = || card.lanes().owner(address).map(|lane| lane.stream());
     let find_users = || -> Outcome<Vec<_>> {
         let mut users = freers(card.ordinal() as i32)?;
         if capture::may_be_under_way() && Safeguard::GraphLifetime.is_on() {
-            users.extend((runtime.captures).graphs_on(&runtime.driver, stream, owner())?);
+            let allocator = card.lanes().lane_at(address).map(|lane| lane.stream());
+            users.extend((runtime.captures).graphs_on(&runtime.driver, stream, allocator)?);
         }
         Ok(users)
     };
@@ -154,9 +155,9 @@ pub(crate) fn free_slowly(
     if gpus.config().is_debugging()
         && let Some((block, _)) = card.identify(address).filter(|(b, _)| b.address == address)
     {
-        // With any other user, such as a graph, the poison could overtake work that is in order.
-        if let (Some(stream), Some(owner), [_]) = (stream, owner(), &users[..])
-            && let Err(status) = poison(runtime, card, (address, block.size), &owner, stream)
+        // Only if the freeing stream is the sole user, or the poison could overtake a valid use.
+        if let (Some(stream), [_]) = (stream, &users[..])
+            && let Err(status) = poison(runtime, card, block, stream)
         {
             log::debug!("the block at {address:#x} is freed without poison: {status}");
         }
@@ -189,30 +190,32 @@ pub(crate) fn expect_free(
 
 /// `None` unless the graph pool is on and `stream` is capturing a graph of its own.
 fn graph_branch(runtime: &'static Runtime, stream: NamedStream) -> Option<Branch<'static>> {
-    (serving()?.config().graph_pool && capture::may_be_under_way()).then_some(())?;
+    if !serving()?.config().graph_pool || !capture::may_be_under_way() {
+        return None;
+    }
     let capture = stream.capture(&runtime.driver).ok()??;
     // Two captures into one graph would share temporaries, and run at the same time.
-    (!runtime.captures.fills_given_graph(capture)).then_some(())?;
+    if runtime.captures.fills_given_graph(capture) {
+        return None;
+    }
     let id = runtime.stream(stream).ok()??.timeline.id();
     // SAFETY: the stream is the caller's, so its capture goes on.
     Some(unsafe { runtime.graph_pool.branch(&runtime.driver, capture, id) })
 }
 
-/// Fills a live block of the stream `owner`, on the freeing `stream`.
-fn poison(
-    runtime: &'static Runtime,
-    card: &Card,
-    (address, size): (u64, u64),
-    owner: &Arc<Timeline>,
-    stream: NamedStream,
-) -> Outcome {
+/// Fills a live block on the freeing `stream`, behind the work of the stream that allocated it.
+fn poison(runtime: &'static Runtime, card: &Card, block: Block, stream: NamedStream) -> Outcome {
+    let lane = card
+        .lanes()
+        .lane_at(block.address)
+        .ok_or(Status::NOT_READY)?;
     let driver = &runtime.driver;
     let known = runtime.stream(stream)?.ok_or(Status::NOT_SUPPORTED)?;
     let is_captured = capture::may_be_under_way() && stream.is_capturing(driver);
     if is_captured || known.context.device() != card.ordinal() as i32 {
         return Err(Status::NOT_SUPPORTED);
     }
-    Work::queued_on(owner).wait_on_device(&known.timeline)?;
+    Work::queued_on(&lane.stream()).wait_on_device(&known.timeline)?;
     // SAFETY: the stream is valid, and the block is live and being freed.
-    unsafe { driver.cuMemsetD8Async(address, POISON, size as usize, stream.handle()) }
+    unsafe { driver.cuMemsetD8Async(block.address, POISON, block.size as usize, stream.handle()) }
 }

@@ -10,7 +10,7 @@ use crate::backend::{Outcome, Status};
 use crate::books::Pool;
 use crate::heap::Request;
 use crate::order::Wait;
-use crate::runtime::{Runtime, observing, routes, serving, watching};
+use crate::runtime::{Runtime, enabled, observing, routes, serving};
 
 thread_local! {
     /// The size of the request that a pool with a limit has just refused, and that pool's id.
@@ -34,13 +34,17 @@ pub(crate) fn with_room<T>(call: impl Fn() -> Outcome<T>) -> Outcome<T> {
 /// Most calls do not say how much they need, or on which card, so all cards give all they can.
 #[cold]
 fn give_way(wait: Wait) -> bool {
-    let cards = serving().map(|gpus| gpus.cards());
-    (cards.map(|cards| cards.for_each(|card| card.supply().give_way(0, wait)))).is_some()
+    let Some(gpus) = serving() else {
+        return false;
+    };
+    gpus.cards()
+        .for_each(|card| card.supply().give_way(0, wait));
+    true
 }
 
 /// Burn repeats a refused request as a plain allocation, which belongs to no pool and would get
 /// round the pool's limit. So that repeat is refused too.
-pub(super) fn expect_repeat(bytes: usize, pool: &Pool) {
+pub(super) fn refuse_plain_retry(bytes: usize, pool: &Pool) {
     REFUSED.set((pool.limit() != u64::MAX).then_some((bytes, pool.id())));
 }
 
@@ -68,7 +72,7 @@ pub(crate) fn allocate(
     call: impl Fn() -> Outcome<u64>,
 ) -> Outcome<u64> {
     let (runtime, bytes) = (Runtime::get()?, bytes as u64);
-    let Some(gpus) = watching() else {
+    let Some(gpus) = enabled() else {
         return call();
     };
     let blocks = &runtime.driver_blocks;

@@ -17,7 +17,7 @@ pub(crate) fn on_stream(stream: NamedStream, wait: impl FnOnce() -> Outcome) -> 
     let Some((card, timeline)) = served(runtime, stream) else {
         return on_event(wait).inspect(|()| _ = observe(runtime, stream));
     };
-    let work = Work::until_now(&timeline);
+    let work = Work::end_epoch(&timeline);
     wait()?;
     work.note_finished();
     tell(card, timeline.id());
@@ -92,5 +92,5 @@ fn observe(runtime: &'static Runtime, stream: NamedStream) -> Option<()> {
 }
 
 fn tell(card: &Card, stream: u64) {
-    (card.lanes()).tell(card.default_pool(), || Event::Synchronized { stream });
+    (card.lanes()).notify(card.default_pool(), || Event::Synchronized { stream });
 }
