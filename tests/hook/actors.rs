@@ -19,6 +19,7 @@ pub struct Worker {
 
 impl Worker {
     /// Has the thread run `task`, and returns at once.
+    #[must_use = "a task that panics is noticed only when its result is read"]
     pub fn start<T: Send + 'static>(
         &self,
         task: impl FnOnce(&Rig) -> T + Send + 'static,

@@ -63,7 +63,7 @@ fn stress(cuda: Cuda, sim: Option<Sim>, seed: u64, operations: u64, rarity: u64)
     let world = World::new(cuda, sim, held, rarity);
     let new_log = |_| cuda.alloc_pinned(8 * OPERATIONS_PER_LIFE).unwrap();
     let logs = Vec::from_iter((0..THREADS).map(new_log));
-    thread::spawn(move || {
+    let releaser = thread::spawn(move || {
         for kernel in to_release {
             thread::sleep(Duration::from_micros(300));
             drop::<Held>(kernel);
@@ -79,6 +79,8 @@ fn stress(cuda: Cuda, sim: Option<Sim>, seed: u64, operations: u64, rarity: u64)
     for address in world.mailbox.lock().unwrap().drain(..) {
         cuda.free_async(address, OWN).unwrap();
     }
+    drop(world.held);
+    releaser.join().unwrap();
     // The driver tells of a graph's end from a thread of its own.
     sim.map_or_else(|| thread::sleep(Duration::from_millis(500)), Sim::finish);
     let mut done = 0;

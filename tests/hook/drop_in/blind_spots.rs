@@ -160,10 +160,8 @@ fn a_stream_that_the_linked_runtime_destroys_is_not_used_again() {
         let stream = rig.stream();
         (0..3).for_each(|_| rig.use_and_free(stream, 512));
         // SAFETY: the stream is ours.
-        assert_eq!(
-            unsafe { tallow::__private::entries::cudaStreamDestroy(stream.0) },
-            0
-        );
+        let code = unsafe { tallow::__private::entries::cudaStreamDestroy(stream.0) };
+        assert_eq!(code, 0);
         rig.assert_nothing_is_left();
     });
 }
