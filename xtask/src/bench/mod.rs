@@ -19,6 +19,8 @@ const PEERS: [(&str, &str); 4] = [
     ("rmm-pool-fixed", "RMM fixed pool"),
 ];
 const SLACKS: [&str; 6] = ["0%", "1%", "2%", "5%", "10%", "20%"];
+/// The contenders take turns this often, since a busy neighbour can slow any one run twofold.
+const ROUNDS: usize = 5;
 
 /// Compare tallow with PyTorch's and RMM's allocators on allocation traces. Needs no GPU
 #[derive(clap::Args)]
@@ -42,6 +44,12 @@ struct Figures {
     nanoseconds: f64,
     /// Modelled, in the trace's second half. Only tallow gives it.
     driver_ms: f64,
+}
+
+impl Figures {
+    fn keep_better_time(&mut self, again: Self) {
+        self.nanoseconds = self.nanoseconds.min(again.nanoseconds);
+    }
 }
 
 /// An allocator's figures for each trace.
@@ -90,12 +98,21 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
     for trace in &traces {
         eprintln!("replaying {}", trace.display());
         let replay = || cmd!(shell, "{program} replay --json {trace}").env_remove("TALLOW_CONF");
-        tallow
-            .figures
-            .push(measure(replay().arg("--min-capacity"))?);
-        for (peer, (key, _)) in peers.iter_mut().zip(PEERS) {
-            peer.figures
-                .push(measure(cmd!(shell, "benches/peers/replay {key} {trace}"))?);
+        let replay_peer = |key: &str| cmd!(shell, "benches/peers/replay {key} {trace}");
+        let mut own = measure(replay().arg("--min-capacity"))?;
+        let mut theirs = Vec::new();
+        for (key, _) in PEERS {
+            theirs.push(measure(replay_peer(key))?);
+        }
+        for _ in 1..ROUNDS {
+            own.keep_better_time(measure(replay())?);
+            for (figures, (key, _)) in theirs.iter_mut().zip(PEERS) {
+                figures.keep_better_time(measure(replay_peer(key))?);
+            }
+        }
+        tallow.figures.push(own);
+        for (peer, figures) in peers.iter_mut().zip(theirs) {
+            peer.figures.push(figures);
         }
         for slack in &mut slacks {
             let setting = format!("slack:{}", slack.name);
