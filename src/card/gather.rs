@@ -86,8 +86,7 @@ impl<'a> Gatherer<'a> {
         let _ = self.mapper.collect_garbage();
         let (budget, _) = self.budget(bytes, Reach::AboveHeadroom).ok()?;
 
-        let mut idle = IdlePages::default();
-        idle.include(&self.mapper, lane, lane.lock(), u64::MAX);
+        let (mut idle, _) = IdlePages::of_lane(&self.mapper, lane, lane.lock(), Zone::Large);
         idle.retain(|page| !(address..start).contains(&page.home.start));
         let view = self.mapper.view(idle.list(), &[]);
         let plan = policy::plan(&view, Goal::AtLeast { start, bytes }, Some(budget))?;
@@ -164,9 +163,7 @@ impl<'a> Gatherer<'a> {
 
         let state = lane.lock();
         let (stream, cached) = (Arc::clone(state.stream()), state.levels().cached);
-        let mut free_edges = self.mapper.free_edges(&state, zone);
-        let mut idle = IdlePages::default();
-        idle.include(&self.mapper, lane, state, u64::MAX);
+        let (mut idle, mut free_edges) = IdlePages::of_lane(&self.mapper, lane, state, zone);
         for (donor, usable) in donors {
             let state = donor.lock();
             if state.is_for(usable.stream()) {

@@ -49,6 +49,28 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
+    /// All pages of `lane`, and its [free edges](crate::policy::View::free_edges) in `zone`.
+    pub(crate) fn of_lane(
+        mapper: &Mapper<'_>,
+        lane: &'a Arc<Lane>,
+        state: LaneGuard<'a>,
+        zone: Zone,
+    ) -> (Self, Vec<Range<u64>>) {
+        let (heap, granule) = (state.heap(), mapper.pages.properties().granule);
+        let (mut idle, finished) = (Self::default(), state.stream().finished());
+        let ends = heap.ends(zone).map(|end| end.range);
+        let mut edges: Vec<_> = ends.filter(|end| end.end - end.start < granule).collect();
+        heap.free_blocks(granule).for_each(|block| {
+            let Range { start, end } = block.range;
+            let pages = idle.add(mapper, finished, &block).unwrap_or(end..end);
+            let both = [start..pages.start, pages.end..end].into_iter();
+            edges.extend(both.filter(|edge| block.zone == zone && !edge.is_empty()));
+        });
+        edges.sort_unstable_by_key(|edge| (edge.start, edge.end));
+        idle.lanes.push((lane, state));
+        (idle, edges)
+    }
+
     /// The pages of one free block of `lane`, in address order.
     pub(crate) fn of_block(
         mapper: &Mapper<'_>,
@@ -57,7 +79,7 @@ impl<'a> IdlePages<'a> {
         block: FreeBlock,
     ) -> Self {
         let mut idle = Self::default();
-        idle.add(mapper, state.stream().finished(), block);
+        idle.add(mapper, state.stream().finished(), &block);
         idle.lanes.push((lane, state));
         idle
     }
@@ -72,7 +94,7 @@ impl<'a> IdlePages<'a> {
     ) {
         let (earlier, finished) = (self.pages.len(), state.stream().finished());
         let blocks = state.heap().free_blocks(mapper.pages.properties().granule);
-        blocks.for_each(|block| self.add(mapper, finished, block));
+        blocks.for_each(|block| _ = self.add(mapper, finished, &block));
         if epoch != u64::MAX {
             refine_epochs(&mut self.pages[earlier..], &state);
             let too_late = self.pages.extract_if(earlier.., |page| page.epoch > epoch);
@@ -83,9 +105,12 @@ impl<'a> IdlePages<'a> {
         }
     }
 
-    /// `block` is of the lane that will be listed next.
-    fn add(&mut self, mapper: &Mapper<'_>, finished: u64, block: FreeBlock) {
-        let (lane, homes) = (self.lanes.len() as u32, mapper.table.within(block.range));
+    /// `block` is of the lane that will be listed next. Returns the span of its pages.
+    fn add(&mut self, mapper: &Mapper<'_>, finished: u64, block: &FreeBlock) -> Option<Range<u64>> {
+        let (lane, homes) = (
+            self.lanes.len() as u32,
+            mapper.table.within(block.range.clone()),
+        );
         self.pages.extend(homes.iter().map(|home| IdlePage {
             home: home.range.clone(),
             number: home.page,
@@ -94,6 +119,7 @@ impl<'a> IdlePages<'a> {
             is_finished: block.epoch <= finished,
             lane,
         }));
+        Some(homes.first()?.range.start..homes.last()?.range.end)
     }
 
     /// Puts the pages that `stream` must wait for last, the earliest freed first: a later free may
@@ -160,27 +186,6 @@ impl Claim {
 }
 
 impl Mapper<'_> {
-    /// See [`View::free_edges`](crate::policy::View::free_edges).
-    pub(crate) fn free_edges(&self, state: &LaneState, zone: Zone) -> Vec<Range<u64>> {
-        let (heap, granule) = (state.heap(), self.pages.properties().granule);
-        let mut ranges = Vec::new();
-        let large = heap.free_blocks(granule).filter(|block| block.zone == zone);
-        large.for_each(|FreeBlock { range, .. }| {
-            let edges = match self.table.within(range.clone()) {
-                [] => [range, 0..0],
-                pages @ [first, ..] => {
-                    let last = &pages[pages.len() - 1];
-                    [range.start..first.range.start, last.range.end..range.end]
-                }
-            };
-            ranges.extend(edges.into_iter().filter(|edge| !edge.is_empty()));
-        });
-        let ends = heap.ends(zone).map(|end| end.range);
-        ranges.extend(ends.filter(|end| end.end - end.start < granule));
-        ranges.sort_unstable_by_key(|range| (range.start, range.end));
-        ranges
-    }
-
     /// The bytes of the whole pages within `range`, which is a lane's.
     pub(crate) fn page_bytes_within(&self, range: Range<u64>) -> u64 {
         let pages = self.table.within(range).iter();

@@ -76,7 +76,11 @@ impl PageTable {
     /// The mappings that lie wholly within `range`. In a lane's block, they are all homes.
     pub(super) fn within(&self, range: Range<u64>) -> &[Mapping] {
         let above = &self.mappings[self.position(range.start)..];
-        &above[..above.partition_point(|mapping| mapping.range.end <= range.end)]
+        let count = above
+            .iter()
+            .take_while(|mapping| mapping.range.end <= range.end)
+            .count();
+        &above[..count]
     }
 
     /// The home of every page, in address order, with the number of its aliases.
