@@ -99,19 +99,13 @@ pub(crate) trait Memory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FenceMode {
     /// It is made in a call of the program's that names the stream, and may do what that does.
-    Prompt,
-    /// Like `Prompt`, for a stream that is ending, perhaps together with its context.
+    InCall,
+    /// Like `InCall`, for a stream that is ending, perhaps together with its context.
     Last,
     /// It must not order any of the program's work behind any other.
     Harmless,
     /// It may stall other streams.
     MayStall,
-}
-
-impl FenceMode {
-    pub(crate) fn is_prompt(self) -> bool {
-        matches!(self, Self::Prompt | Self::Last)
-    }
 }
 
 /// A queue of work. Any thread may call these.

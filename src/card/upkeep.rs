@@ -29,7 +29,7 @@ impl Card {
                 Arc::clone(state.stream())
             };
             if stream.is_real() {
-                stream.fence();
+                stream.fence_after_free();
                 headroom.query_at_free(&self.supply);
                 let room = headroom.last_room().min(pool.limit());
                 let is_hard_to_fence = stream.is_default() && self.lanes().all().len() > 1;

@@ -39,26 +39,25 @@ impl Lanes {
         address: u64,
         users: &[Arc<Timeline>],
     ) -> Option<Chores> {
-        let mut others: Vec<_> = users.iter().map(Work::queued_on).collect();
+        let uses: Vec<_> = users.iter().map(Work::queued_on).collect();
         let mut state = lane.lock();
-        let block = state.hold(address).or_else(|| {
-            let (block, borrower) = state.end_loan(address)?;
-            others.push(Work::queued_on(&borrower));
-            Some(block)
-        })?;
-        let own = Work::queued_on(state.stream());
-        let is_on_own_stream = users.iter().any(|user| own.is_on(user));
-        others.retain(|work| !work.is_on(own.stream()));
-        let freer = users.first().map(|user| user.id());
+        let own = Arc::clone(state.stream());
+        let (block, allocator) = match state.hold(address) {
+            Some(block) => (block, Arc::clone(&own)),
+            None => state.end_loan(address)?,
+        };
+        let is_user = |stream| uses.iter().any(|work| work.is_on(stream));
+        let allocator = (!is_user(&allocator)).then(|| Work::queued_on(&allocator));
+        let (is_on_own_stream, freer) = (is_user(&own), users.first().map(|user| user.id()));
 
-        let can_be_reused_now = is_on_own_stream && others.is_empty();
+        let all = || uses.iter().chain(&allocator);
+        let can_be_reused_now = is_on_own_stream && all().all(|work| work.is_on(&own));
         let is_due = if !can_be_reused_now && Safeguard::FreeingStream.is_on() {
             let is_due = self.record_free(lane, state, block, freer, |state, block| {
-                state.make_free_after(block, others.clone(), own.epoch());
+                state.make_free_after(block, &uses, allocator.clone());
             });
-            // Fences that are made now cover nothing that the block need not wait for.
-            users.iter().for_each(|user| user.fence());
-            others.iter().chain([&own]).for_each(|work| _ = work.poll());
+            users.iter().for_each(|user| user.fence_after_free());
+            all().for_each(|work| _ = work.poll());
             is_due
         } else {
             self.record_free(lane, state, block, freer, LaneState::make_free)

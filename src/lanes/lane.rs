@@ -87,7 +87,7 @@ impl Lane {
             (Arc::clone(state.stream()), state.awaited_for(bytes))
         };
         ordered.retain(|work| work.wait_on_device(&own).is_ok());
-        self.lock().reclaim_ordered(&ordered)
+        self.lock().reclaim_ordered(ordered)
     }
 
     /// `None` if no block is waiting.

@@ -29,10 +29,18 @@ pub(crate) struct LaneState {
 /// A block that was freed, but that other streams may still be using.
 struct Waiting {
     block: Held,
-    others: Vec<Work>,
-    /// The lane's own epoch at the free. The driver would not wait for that work. tallow does,
-    /// because candle frees on the stream of whichever thread drops a tensor, and orders nothing.
-    epoch: u64,
+    /// The work of the streams that freed it.
+    users: Vec<Work>,
+    /// That of the stream that allocated it, if that is another. The driver would not wait for it.
+    /// tallow does, because candle frees on the stream of whichever thread drops a tensor, and
+    /// orders nothing. But no stream is made to wait for it, and it is given up once it is stuck.
+    allocator: Option<Work>,
+}
+
+impl Waiting {
+    fn work(&self) -> impl Iterator<Item = &Work> {
+        self.users.iter().chain(&self.allocator)
+    }
 }
 
 struct Loan {
@@ -77,7 +85,6 @@ impl LaneState {
             self.stream = Arc::clone(stream);
             (self.latest_free, self.until_chores) = (0, 0);
             self.heap.clear_epochs();
-            self.stop_waiting_for_own_work(u64::MAX);
         }
         is_abandoned
     }
@@ -211,12 +218,13 @@ impl LaneState {
         self.heap.release(block, self.latest_free);
     }
 
-    /// Keeps `block` out of use until the work of `others`, and the lane's own `epoch`, are over.
-    pub(super) fn make_free_after(&mut self, block: Held, others: Vec<Work>, epoch: u64) {
+    /// Keeps `block` out of use until the work of its `users` and its `allocator` is over.
+    pub(super) fn make_free_after(&mut self, block: Held, users: &[Work], allocator: Option<Work>) {
+        let users = users.to_vec();
         self.waiting.push(Waiting {
             block,
-            others,
-            epoch,
+            users,
+            allocator,
         });
     }
 }
@@ -229,17 +237,18 @@ impl LaneState {
 
     /// All the work that they wait for, that of the lane's own stream included.
     pub(crate) fn awaited(&self) -> Vec<Work> {
-        let own = self.waiting.iter().map(|waiting| waiting.epoch).max();
-        let own = own.map(|epoch| Work::new(&self.stream, epoch));
-        let others = self.waiting.iter().flat_map(|waiting| &waiting.others);
-        Work::merge(others.chain(&own))
+        Work::merge(self.waiting.iter().flat_map(Waiting::work))
     }
 
     /// What the oldest waiting block of `bytes` waits for; else what the oldest few together do.
     pub(super) fn awaited_for(&self, bytes: u64) -> Vec<Work> {
         let size = |waiting: &Waiting| self.heap.block(&waiting.block).size;
-        let can_be_awaited = |work: &Work| work.is_finished() || work.stream().is_real();
-        let candidates = || (self.waiting.iter()).filter(|w| w.others.iter().all(can_be_awaited));
+        let is_behind = |work: &Work| work.is_finished() || work.is_on(&self.stream);
+        let can_be_awaited = |waiting: &&Waiting| {
+            (waiting.users.iter()).all(|work| is_behind(work) || work.stream().is_real())
+                && waiting.allocator.iter().all(is_behind)
+        };
+        let candidates = || self.waiting.iter().filter(can_be_awaited);
         let whole = candidates().find(|waiting| size(waiting) >= bytes);
         let mut found = 0;
         let enough = whole.into_iter().chain(candidates()).take_while(|waiting| {
@@ -247,36 +256,45 @@ impl LaneState {
             found += size(waiting);
             is_needed
         });
-        Work::merge(enough.flat_map(|waiting| &waiting.others))
+        Work::merge(enough.flat_map(|waiting| &waiting.users))
     }
 
-    /// Frees those that no other stream uses any more, and whose own epoch is at most `epoch`.
+    /// Frees those that no other stream uses any more, and that need not wait for the lane's own as
+    /// their allocator beyond `epoch`.
     pub(super) fn reclaim_finished(&mut self, epoch: u64) {
-        let is_ready = |waiting: &mut Waiting| {
-            waiting.epoch <= epoch && waiting.others.iter().all(Work::is_finished)
-        };
-        for waiting in self.waiting.extract_if(.., is_ready) {
-            self.latest_free = self.latest_free.max(waiting.epoch);
-            self.heap.release(waiting.block, waiting.epoch);
+        for waiting in self.take_ready(&[Work::new(&self.stream, epoch)]) {
+            let epochs = waiting.work().map(|work| self.epoch_of(work));
+            let epoch = epochs.max().unwrap_or(0);
+            self.latest_free = self.latest_free.max(epoch);
+            self.heap.release(waiting.block, epoch);
         }
     }
 
-    /// Frees those whose other users have finished or are among `ordered`, which the lane's stream
-    /// has been made to wait for. Says whether there were any.
-    pub(super) fn reclaim_ordered(&mut self, ordered: &[Work]) -> bool {
-        let is_over = |work: &Work| work.is_finished() || ordered.iter().any(|o| o.covers(work));
-        let ready = (self.waiting).extract_if(.., |waiting| waiting.others.iter().all(is_over));
-        let ready: Vec<_> = ready.collect();
+    /// Frees those whose work has finished, is the lane's own, or is among `ordered`, which the
+    /// lane's stream has been made to wait for. Says whether there were any.
+    pub(super) fn reclaim_ordered(&mut self, mut ordered: Vec<Work>) -> bool {
+        ordered.push(Work::new(&self.stream, u64::MAX));
+        let ready = self.take_ready(&ordered);
         let has_any = !ready.is_empty();
         ready.into_iter().for_each(|one| self.make_free(one.block));
         has_any
     }
 
-    /// Has the blocks that wait for the lane's own work up to `epoch` wait only for the streams
-    /// that freed them, as the driver's would.
-    pub(crate) fn stop_waiting_for_own_work(&mut self, epoch: u64) {
-        let affected = self.waiting.iter_mut().filter(|one| one.epoch <= epoch);
-        affected.for_each(|waiting| waiting.epoch = 0);
+    fn take_ready(&mut self, ordered: &[Work]) -> Vec<Waiting> {
+        let is_over = |work: &Work| work.is_finished() || ordered.iter().any(|o| o.covers(work));
+        let is_ready = |one: &mut Waiting| {
+            let mut others = one.users.iter().filter(|work| !work.is_on(&self.stream));
+            others.all(is_over) && one.allocator.iter().all(is_over)
+        };
+        self.waiting.extract_if(.., is_ready).collect()
+    }
+
+    /// Has the blocks whose allocators' work is among `stuck` wait only for the streams that freed
+    /// them, as the driver's would.
+    pub(crate) fn give_up_on_allocators(&mut self, stuck: &[Work]) {
+        for waiting in &mut self.waiting {
+            (waiting.allocator).take_if(|work| stuck.iter().any(|one| one.covers(work)));
+        }
     }
 
     /// Takes out of the lane the pages that wait for one other stream, and for nothing else.
@@ -288,9 +306,11 @@ impl LaneState {
         let mut taken = Vec::new();
         for waiting in std::mem::take(&mut self.waiting) {
             let block = self.heap.block(&waiting.block).range();
-            let (pages, user) = match (pages_within(block.clone()), &waiting.others[..]) {
+            let (pages, user) = match (pages_within(block.clone()), &waiting.users[..]) {
                 (Some(pages), [user])
-                    if user.stream().is_real() && waiting.epoch <= self.stream.finished() =>
+                    if user.stream().is_real()
+                        && !user.is_on(&self.stream)
+                        && waiting.allocator.iter().all(Work::is_finished) =>
                 {
                     (pages, user.clone())
                 }
@@ -302,12 +322,12 @@ impl LaneState {
             let mut middle = waiting.block;
             if block.start < pages.start {
                 let (lower, rest) = self.heap.split(middle, pages.start);
-                self.make_free_after(lower, vec![user.clone()], 0);
+                self.make_free_after(lower, slice::from_ref(&user), None);
                 middle = rest;
             }
             if pages.end < block.end {
                 let (rest, upper) = self.heap.split(middle, pages.end);
-                self.make_free_after(upper, vec![user.clone()], 0);
+                self.make_free_after(upper, slice::from_ref(&user), None);
                 middle = rest;
             }
             self.heap.release(middle, 0);

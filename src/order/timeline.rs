@@ -13,6 +13,7 @@ use crate::sync::{Mutex, Rank};
 struct Mark {
     epoch: u64,
     fence: Arc<dyn Fence>,
+    /// It follows a free directly, so another stream may be made to wait for it.
     is_prompt: bool,
 }
 
@@ -107,11 +108,20 @@ impl Timeline {
         self.stream.as_ref()?.context()
     }
 
-    /// Ends the current epoch with a prompt fence, if one can be made. Only for use in a call of
-    /// the program's that names the stream.
+    /// Ends the current epoch with a fence, if one can be made. Only for use in a call of the
+    /// program's that names the stream.
     pub(crate) fn fence(&self) {
+        self.fence_in_call(false);
+    }
+
+    /// The same straight after a free, which makes the fence a prompt one.
+    pub(crate) fn fence_after_free(&self) {
+        self.fence_in_call(true);
+    }
+
+    fn fence_in_call(&self, is_prompt: bool) {
         if self.is_real() && !self.is_closed() {
-            self.record(&mut self.marks.lock(), FenceMode::Prompt);
+            self.record(&mut self.marks.lock(), FenceMode::InCall, is_prompt);
         }
     }
 
@@ -119,7 +129,7 @@ impl Timeline {
     pub(crate) fn close(&self) {
         let mut marks = self.marks.lock();
         if !self.closed.swap(true, SeqCst) {
-            self.record(&mut marks, FenceMode::Last);
+            self.record(&mut marks, FenceMode::Last, false);
             self.stream.iter().for_each(|stream| stream.close());
         }
     }
@@ -209,17 +219,17 @@ impl Timeline {
         mode: FenceMode,
     ) -> Option<Mark> {
         let found = marks.get(marks.partition_point(|mark| mark.epoch < epoch));
-        found.cloned().or_else(|| self.record(marks, mode))
+        found.cloned().or_else(|| self.record(marks, mode, false))
     }
 
-    fn record(&self, marks: &mut VecDeque<Mark>, mode: FenceMode) -> Option<Mark> {
+    fn record(&self, marks: &mut VecDeque<Mark>, mode: FenceMode, is_prompt: bool) -> Option<Mark> {
         if !marks.is_empty() && marks.len().is_multiple_of(FENCES_PER_POLL) {
             self.drop_passed(marks);
         }
         let mark = Mark {
             epoch: self.next_epoch(),
             fence: self.stream.as_ref()?.fence(mode)?,
-            is_prompt: mode.is_prompt(),
+            is_prompt,
         };
         if marks.len() == MAX_FENCES {
             // The old ones stay: they are the ones from before whatever the stream is stuck on.

@@ -157,8 +157,9 @@ impl Branch<'_> {
         if let Some((&key, _)) = state.family_of(ordinal, id) {
             return key;
         }
-        let orphans = state.orphans.extract_if(.., |(card, _)| *card == ordinal);
-        let orphans: Vec<_> = orphans.collect();
+        // They stay listed, so that a capture on another thread asks about them too.
+        let orphans = state.orphans.iter().filter(|(card, _)| *card == ordinal);
+        let orphans: Vec<_> = orphans.cloned().collect();
         let mut current = state.families.range_mut((ordinal, 0)..=(ordinal, u64::MAX));
         let Some((&key, current)) = current.rfind(|(_, family)| family.is_open()) else {
             return (ordinal, id);
@@ -170,6 +171,9 @@ impl Branch<'_> {
             return key;
         }
         branches.iter().for_each(|branch| branch.close());
+        let is_shut_out = |launch: &Work| orphans.iter().any(|(_, one)| one.covers(launch));
+        let mut state = self.owner.state.lock();
+        (state.orphans).retain(|(card, launch)| *card != ordinal || !is_shut_out(launch));
         (ordinal, id)
     }
 

@@ -66,7 +66,9 @@ impl CudaStream {
 
     fn record(&self, mode: FenceMode, capturing: Capturing) -> Outcome<Arc<dyn Fence>> {
         let is_legacy = self.handle == LEGACY_STREAM;
-        if self.can_be_named() && (!is_legacy || mode.is_prompt()) {
+        if self.can_be_named()
+            && (!is_legacy || matches!(mode, FenceMode::InCall | FenceMode::Last))
+        {
             return self.record_on(self.handle, capturing);
         }
         let is_blocking = is_legacy || self.thread.is_some();
@@ -91,7 +93,7 @@ impl Stream for CudaStream {
     fn fence(&self, mode: FenceMode) -> Option<Arc<dyn Fence>> {
         let fence = capture::while_none_begins_or_ends(|capturing| {
             // The program's own call keeps the context alive, and no capture forbids a record.
-            if mode == FenceMode::Prompt && self.can_be_named() && self.context.is_current() {
+            if mode == FenceMode::InCall && self.can_be_named() && self.context.is_current() {
                 return self.record_on(self.handle, capturing);
             }
             self.context.run(|| self.record(mode, capturing))

@@ -33,11 +33,7 @@ impl Supply {
         let has_waited = self.trim(None, keep, wait).is_ok() && wait == Wait::WhileProgressing;
         if has_waited && self.lanes.reserved(None) > keep {
             // What is still running is stuck, and the driver's pool would not have waited for it.
-            for (lane, work) in lanes.iter().zip(so_far) {
-                let mut state = lane.lock();
-                let epoch = state.epoch_of(&work);
-                state.stop_waiting_for_own_work(epoch);
-            }
+            (lanes.iter()).for_each(|lane| lane.lock().give_up_on_allocators(&so_far));
             let _ = self.trim(None, keep, Wait::LockOnly);
         }
     }

@@ -202,3 +202,58 @@ fn a_stream_does_not_wait_for_a_free_that_is_too_small_to_serve_it() {
         assert_eq!(rig.cuda.query_stream(taker), Ok(()));
     });
 }
+
+/// Fills the card, and has `borrower` take a block from among the live ones of `lender`.
+fn borrow_last_block(rig: &Rig, lender: Stream, borrower: Stream) -> u64 {
+    let gap = [(); 2].map(|()| rig.allocate_on(lender, MIB))[1];
+    rig.allocate_on(lender, GIB - 2 * MIB);
+    rig.cuda.free_async(gap, lender).unwrap();
+    rig.cuda.synchronize(lender).unwrap();
+    assert_eq!(rig.allocate_on(borrower, MIB), gap);
+    rig.cuda.synchronize(borrower).unwrap();
+    gap
+}
+
+#[test]
+fn a_stream_does_not_wait_for_the_later_work_of_one_that_borrowed_its_block() {
+    run(card(GIB).contents(false), |rig| {
+        let (lender, borrower) = (rig.stream(), rig.stream());
+        let block = borrow_last_block(rig, lender, borrower);
+        let _kernel = rig.sim.hold(borrower, &[]).unwrap();
+        rig.cuda.free_async(block, lender).unwrap();
+        rig.step(lender, MIB);
+        assert_eq!(rig.device.stats().reuse.stream_waits, 0);
+    });
+}
+
+#[test]
+fn a_lent_block_stays_with_the_stuck_stream_that_freed_it() {
+    run(card(GIB).contents(false), |rig| {
+        let (lender, borrower) = (rig.stream(), rig.stream());
+        let block = borrow_last_block(rig, lender, borrower);
+        let kernel = rig.sim.hold(lender, &[block]).unwrap();
+        rig.cuda.free_async(block, lender).unwrap();
+        assert!(rig.cuda.alloc(MIB).is_err());
+
+        rig.allocate_on(borrower, MIB);
+        assert_eq!(rig.device.stats().reuse.stream_waits, 1);
+        kernel.release();
+    });
+}
+
+#[test]
+fn no_stream_waits_for_the_end_of_one_that_did_more_after_its_last_free() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        rig.step(giver, 512);
+        rig.use_and_free(giver, MIB + 512);
+        let kernel = rig.sim.hold(giver, &[]).unwrap();
+        rig.cuda.destroy_stream(giver).unwrap();
+        let worker = rig.worker();
+        let taken = worker.start(move |rig| rig.allocate_on(taker, GIB));
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        kernel.release();
+        taken.recv().unwrap();
+        assert_eq!(rig.device.stats().reuse.stream_waits, 0);
+    });
+}
