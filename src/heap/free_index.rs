@@ -47,13 +47,13 @@ impl FreeIndex {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
+    pub(super) fn insert(&mut self, nodes: &mut [Node], id: NodeId) {
         let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
         self.link(nodes, id, bucket);
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, nodes: &mut Nodes, id: NodeId) {
+    pub(super) fn remove(&mut self, nodes: &mut [Node], id: NodeId) {
         let Node {
             list_previous,
             list_next,
@@ -73,7 +73,7 @@ impl FreeIndex {
 
     /// Files a block anew after its size has changed.
     #[inline(always)]
-    pub(super) fn resized(&mut self, nodes: &mut Nodes, id: NodeId) {
+    pub(super) fn resized(&mut self, nodes: &mut [Node], id: NodeId) {
         let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
         if bucket != nodes[id].bucket {
             self.remove(nodes, id);
@@ -82,7 +82,7 @@ impl FreeIndex {
     }
 
     #[inline]
-    fn link(&mut self, nodes: &mut Nodes, id: NodeId, bucket: Bucket) {
+    fn link(&mut self, nodes: &mut [Node], id: NodeId, bucket: Bucket) {
         let next = std::mem::replace(&mut self.heads[bucket.index()], id);
         let node = &mut nodes[id];
         node.bucket = bucket;

@@ -29,7 +29,7 @@ impl LiveIndex {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
+    pub(super) fn insert(&mut self, nodes: &mut [Node], id: NodeId) {
         if self.count * 2 >= self.slots.len() {
             self.grow(nodes);
         }
@@ -40,7 +40,7 @@ impl LiveIndex {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, nodes: &mut Nodes, address: u64) -> Option<NodeId> {
+    pub(super) fn remove(&mut self, nodes: &mut [Node], address: u64) -> Option<NodeId> {
         let slot = self.slot(address);
         let (mut previous, mut id) = (NodeId::END, self.slots[slot]);
         while id != NodeId::END && nodes[id].address != address {
@@ -71,7 +71,7 @@ impl LiveIndex {
     }
 
     #[cold]
-    fn grow(&mut self, nodes: &mut Nodes) {
+    fn grow(&mut self, nodes: &mut [Node]) {
         let old = std::mem::replace(self, Self::with_slots(self.slots.len() * 2));
         for mut id in old.slots {
             while id != NodeId::END {

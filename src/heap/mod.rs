@@ -73,6 +73,7 @@ impl Request {
     }
 
     /// The block that it gets at `address`.
+    #[inline]
     pub(crate) fn at(self, address: u64) -> Block {
         Block {
             address,
@@ -197,30 +198,31 @@ impl Heap {
     /// Makes a held block free as of `epoch`, and merges it with its neighbours. Constant time.
     #[inline]
     pub(crate) fn release(&mut self, Held(id): Held, epoch: u64) {
+        let (nodes, free) = (&mut *self.nodes, &mut self.free);
         let Node {
             below, above, zone, ..
-        } = self.nodes[id];
-        self.nodes[id].stamp = epoch;
+        } = nodes[id];
+        nodes[id].stamp = epoch;
         if zone == Zone::Large {
-            self.recent.push(self.nodes[id].range(), epoch);
+            self.recent.push(nodes[id].range(), epoch);
         }
         // A free neighbour absorbs the block, since it often stays in its bucket.
-        let survivor = if self.nodes[above].is_free_in(zone) {
-            self.absorb(above, id);
-            if self.nodes[below].is_free_in(zone) {
-                self.free.remove(&mut self.nodes, below);
-                self.absorb(above, below);
+        let survivor = if nodes[above].is_free_in(zone) {
+            absorb(nodes, above, id);
+            if nodes[below].is_free_in(zone) {
+                free.remove(nodes, below);
+                absorb(nodes, above, below);
             }
             above
-        } else if self.nodes[below].is_free_in(zone) {
-            self.absorb(below, id);
+        } else if nodes[below].is_free_in(zone) {
+            absorb(nodes, below, id);
             below
         } else {
-            self.nodes[id].state = State::Free;
-            self.free.insert(&mut self.nodes, id);
+            nodes[id].state = State::Free;
+            free.insert(nodes, id);
             return;
         };
-        self.free.resized(&mut self.nodes, survivor);
+        free.resized(nodes, survivor);
     }
 
     /// Cuts a held block in two at `address`, which must lie strictly within it.
@@ -275,42 +277,35 @@ impl Heap {
     /// Makes the start of the free block `id` live.
     #[inline(always)]
     fn hand_out(&mut self, id: NodeId, request: Request) -> Block {
-        let size = request.size();
-        let source = &mut self.nodes[id];
+        let (nodes, size) = (self.nodes.with_spare(), request.size());
+        let source = &mut nodes[id];
         let (address, zone) = (source.address, source.zone);
         let live = if source.size == size {
             source.state = State::Live;
-            self.free.remove(&mut self.nodes, id);
+            self.free.remove(nodes, id);
             id
         } else {
             source.address += size;
             source.size -= size;
-            self.free.resized(&mut self.nodes, id);
+            self.free.resized(nodes, id);
             let front = Node::new(State::Live, zone, address..address + size);
-            self.nodes.insert_below(id, front)
+            node::insert_below(nodes, id, front)
         };
-        let node = &mut self.nodes[live];
-        node.stamp = request.bytes;
-        node.label = request.label;
-        self.live.insert(&mut self.nodes, live);
-        Block {
-            address,
-            size,
-            requested: request.bytes,
-            label: request.label,
-        }
+        (nodes[live].stamp, nodes[live].label) = (request.bytes, request.label);
+        self.live.insert(nodes, live);
+        request.at(address)
     }
+}
 
-    /// Extends `survivor` over its neighbour `victim`, which must be in no index.
-    #[inline(always)]
-    fn absorb(&mut self, survivor: NodeId, victim: NodeId) {
-        let gone = self.nodes[victim];
-        self.nodes.remove(victim);
-        let node = &mut self.nodes[survivor];
-        node.address = node.address.min(gone.address);
-        node.size += gone.size;
-        node.stamp = node.stamp.max(gone.stamp);
-    }
+/// Extends `survivor` over its neighbour `victim`, which must be in no index.
+#[inline(always)]
+fn absorb(nodes: &mut [Node], survivor: NodeId, victim: NodeId) {
+    let gone = nodes[victim];
+    node::remove(nodes, victim);
+    let node = &mut nodes[survivor];
+    node.address = node.address.min(gone.address);
+    node.size += gone.size;
+    node.stamp = node.stamp.max(gone.stamp);
 }
 
 impl From<&Node> for Block {

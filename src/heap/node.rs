@@ -1,6 +1,6 @@
 //! Block records, kept off the device in one vector and linked by index.
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::{Deref, DerefMut, Index, IndexMut, Range};
 
 use super::Zone;
 use super::bucket::Bucket;
@@ -73,43 +73,54 @@ impl Node {
 }
 
 /// Every node, on a ring in address order that starts and ends at [`NodeId::END`].
-pub(super) struct Nodes {
-    nodes: Vec<Node>,
-    spare: NodeId,
+///
+/// The hit path works on the slice, whose address and length then stay in registers.
+pub(super) struct Nodes(Vec<Node>);
+
+/// Puts `node` on the ring just below `above`. There must be a [spare](Nodes::with_spare).
+#[inline(always)]
+pub(super) fn insert_below(nodes: &mut [Node], above: NodeId, node: Node) -> NodeId {
+    let id = nodes[NodeId::END].list_next;
+    let below = std::mem::replace(&mut nodes[above].below, id);
+    nodes[below].above = id;
+    nodes[NodeId::END].list_next = nodes[id].list_next;
+    nodes[id] = Node {
+        below,
+        above,
+        ..node
+    };
+    id
+}
+
+/// Takes a node off the ring, and makes it a spare.
+#[inline(always)]
+pub(super) fn remove(nodes: &mut [Node], id: NodeId) {
+    let Node { below, above, .. } = nodes[id];
+    nodes[id].list_next = std::mem::replace(&mut nodes[NodeId::END].list_next, id);
+    nodes[below].above = above;
+    nodes[above].below = below;
 }
 
 impl Nodes {
     pub(super) fn new() -> Self {
-        Self {
-            nodes: vec![Node::new(State::Wall, Zone::Large, 0..0)],
-            spare: NodeId::END,
-        }
+        Self(vec![Node::new(State::Wall, Zone::Large, 0..0)])
     }
 
-    /// Puts `node` on the ring just below `above`.
-    #[inline]
-    pub(super) fn insert_below(&mut self, above: NodeId, node: Node) -> NodeId {
-        if self.spare == NodeId::END {
+    /// The nodes, with at least one on the spare list, which starts at [`NodeId::END`].
+    #[inline(always)]
+    pub(super) fn with_spare(&mut self) -> &mut [Node] {
+        if self[NodeId::END].list_next == NodeId::END {
             self.add_spare();
         }
-        let id = self.spare;
-        let below = std::mem::replace(&mut self[above].below, id);
-        self[below].above = id;
-        self.spare = self[id].list_next;
-        self[id] = Node {
-            below,
-            above,
-            ..node
-        };
-        id
+        self
     }
 
-    #[inline]
+    pub(super) fn insert_below(&mut self, above: NodeId, node: Node) -> NodeId {
+        insert_below(self.with_spare(), above, node)
+    }
+
     pub(super) fn remove(&mut self, id: NodeId) {
-        let Node { below, above, .. } = self[id];
-        self[id].list_next = std::mem::replace(&mut self.spare, id);
-        self[below].above = above;
-        self[above].below = below;
+        remove(self, id);
     }
 
     pub(super) fn in_address_order(&self) -> impl Iterator<Item = (NodeId, &Node)> {
@@ -135,28 +146,45 @@ impl Nodes {
 
     #[cold]
     fn add_spare(&mut self) {
-        let count = self.nodes.len();
-        if count == self.nodes.capacity() {
+        let count = self.0.len();
+        if count == self.0.capacity() {
             // Doubling would put the worst case past 128 bytes a live block.
-            self.nodes.reserve_exact(count / 4 + 64);
+            self.0.reserve_exact(count / 4 + 64);
         }
-        self.spare = NodeId(u32::try_from(count).expect("a heap has fewer than 2^32 blocks"));
-        self.nodes.push(Node::new(State::Wall, Zone::Large, 0..0));
+        let id = u32::try_from(count).expect("a heap has fewer than 2^32 blocks");
+        self.0.push(Node::new(State::Wall, Zone::Large, 0..0));
+        self[NodeId::END].list_next = NodeId(id);
     }
 }
 
-impl Index<NodeId> for Nodes {
+impl Deref for Nodes {
+    type Target = [Node];
+
+    #[inline]
+    fn deref(&self) -> &[Node] {
+        &self.0
+    }
+}
+
+impl DerefMut for Nodes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [Node] {
+        &mut self.0
+    }
+}
+
+impl Index<NodeId> for [Node] {
     type Output = Node;
 
     #[inline]
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id.0 as usize]
+        &self[id.0 as usize]
     }
 }
 
-impl IndexMut<NodeId> for Nodes {
+impl IndexMut<NodeId> for [Node] {
     #[inline]
     fn index_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id.0 as usize]
+        &mut self[id.0 as usize]
     }
 }

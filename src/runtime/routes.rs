@@ -115,7 +115,7 @@ pub(super) fn try_allocate<T>(
     stream: NamedStream,
     hit: impl FnOnce(&Route) -> Option<T>,
 ) -> Option<T> {
-    with_known(stream, |driver, routes, key| {
+    with_known(stream, move |driver, routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
         let can_hit = route.is_chosen & route.allows_hits && !route.is_capturing(driver, stream);
         can_hit.then(|| hit(route))?
@@ -125,7 +125,7 @@ pub(super) fn try_allocate<T>(
 /// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
 #[inline(always)]
 pub(super) fn try_free(stream: NamedStream, hit: impl Fn(&Route) -> bool) -> bool {
-    let freed = with_known(stream, |driver, routes, key| {
+    let freed = with_known(stream, move |driver, routes, key| {
         let mut routes = routes.iter().filter(|route| route.key == key);
         let first = routes.next()?;
         let can_hit = first.allows_hits && !first.is_capturing(driver, stream);
@@ -141,7 +141,7 @@ fn with_known<T>(
 ) -> Option<T> {
     let result = ROUTES.try_with(
         #[inline(always)]
-        |known| {
+        move |known| {
             let known = known.try_borrow().ok()?;
             let runtime = known.runtime?;
             if known.generation != runtime.generation.now() {

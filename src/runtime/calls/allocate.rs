@@ -20,7 +20,7 @@ const POISON: u8 = 0xFF;
 
 #[inline(always)]
 pub(crate) fn allocate(bytes: usize, stream: NamedStream) -> Outcome<u64> {
-    let hit = routes::try_allocate(stream, |route| {
+    let hit = routes::try_allocate(stream, move |route| {
         let request = Request::new(bytes as u64, route.label())?;
         route.card().lanes().try_allocate(route.lane(), request)
     });
@@ -115,7 +115,9 @@ pub(crate) fn free_or(
     stream: NamedStream,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    if routes::try_free(stream, |route| route.card().try_free(route.lane(), address)) {
+    if routes::try_free(stream, move |route| {
+        route.card().try_free(route.lane(), address)
+    }) {
         return Ok(());
     }
     free_slowly(address, Some(stream), call)
