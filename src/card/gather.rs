@@ -11,7 +11,7 @@ use crate::heap::{FreeBlock, Request, Zone};
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
 use crate::pages::{IdlePages, Mapper, Transfer};
-use crate::policy::{self, Budget, Goal, PagePlan, Situation};
+use crate::policy::{self, Budget, Goal, Offer, PagePlan, Situation};
 
 /// Whose idle pages a miss may take, and how far it may grow. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +71,7 @@ impl<'a> Gatherer<'a> {
             return Ok(None);
         };
         let address = plan.start + size - request.size();
-        let transfer = Transfer::new(IdlePages::default(), plan);
+        let transfer = Transfer::new(IdlePages::new(Offer::ALL), plan);
         self.carry_out(transfer, request, self.serve_at(request, address))
     }
 
@@ -86,7 +86,8 @@ impl<'a> Gatherer<'a> {
         let _ = self.mapper.collect_garbage();
         let (budget, _) = self.budget(bytes, Reach::AboveHeadroom).ok()?;
 
-        let (mut idle, _) = IdlePages::of_lane(&self.mapper, lane, lane.lock(), Zone::Large);
+        let (mut idle, _) =
+            IdlePages::of_lane(&self.mapper, lane, lane.lock(), Zone::Large, Offer::ALL);
         idle.retain(|page| !(address..start).contains(&page.home.start));
         let view = self.mapper.view(idle.list(), &[]);
         let plan = policy::plan(&view, Goal::AtLeast { start, bytes }, Some(budget))?;
@@ -161,17 +162,16 @@ impl<'a> Gatherer<'a> {
             return Ok(Some(transfer));
         }
 
+        let offer = Offer::new(request, granule, budget, reach >= Reach::WholeCard);
         let state = lane.lock();
         let (stream, cached) = (Arc::clone(state.stream()), state.levels().cached);
-        let (mut idle, mut free_edges) = IdlePages::of_lane(&self.mapper, lane, state, zone);
+        let (mut idle, mut free_edges) = IdlePages::of_lane(&self.mapper, lane, state, zone, offer);
         for (donor, usable) in donors {
             let state = donor.lock();
             if state.is_for(usable.stream()) {
                 idle.include(&self.mapper, donor, state, usable.epoch());
             }
         }
-        let may_use_headroom = reach >= Reach::WholeCard;
-        idle.retain(|page| policy::may_use_page(page, request, granule, budget, may_use_headroom));
         if idle.list().is_empty() && self.mapper.history().is_worth_aligning(size, granule) {
             free_edges.retain(|range| range.start.is_multiple_of(granule));
         }

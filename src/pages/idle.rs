@@ -7,11 +7,12 @@ use super::Mapper;
 use crate::heap::{FreeBlock, Zone};
 use crate::lanes::{Lane, LaneGuard, LaneState};
 use crate::order::{Timeline, Work};
-use crate::policy::IdlePage;
+use crate::policy::{IdlePage, Offer};
 
 /// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
-#[derive(Default)]
 pub(crate) struct IdlePages<'a> {
+    /// No other pages are listed.
+    offer: Offer,
     lanes: Vec<(&'a Arc<Lane>, LaneGuard<'a>)>,
     pages: Vec<IdlePage>,
 }
@@ -26,6 +27,15 @@ pub(super) struct Claim {
 }
 
 impl<'a> IdlePages<'a> {
+    pub(crate) fn new(offer: Offer) -> Self {
+        let (lanes, pages) = Default::default();
+        Self {
+            offer,
+            lanes,
+            pages,
+        }
+    }
+
     pub(crate) fn list(&self) -> &[IdlePage] {
         &self.pages
     }
@@ -40,7 +50,7 @@ impl<'a> IdlePages<'a> {
 
     /// The pages of `lanes` that no work is known to use.
     pub(crate) fn finished(mapper: &Mapper<'_>, lanes: &'a [Arc<Lane>]) -> Self {
-        let mut idle = Self::default();
+        let mut idle = Self::new(Offer::ALL);
         for lane in lanes {
             let state = lane.lock();
             let finished = state.stream().finished();
@@ -49,15 +59,16 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
-    /// All pages of `lane`, and its [free edges](crate::policy::View::free_edges) in `zone`.
+    /// The pages of `lane`, and its [free edges](crate::policy::View::free_edges) in `zone`.
     pub(crate) fn of_lane(
         mapper: &Mapper<'_>,
         lane: &'a Arc<Lane>,
         state: LaneGuard<'a>,
         zone: Zone,
+        offer: Offer,
     ) -> (Self, Vec<Range<u64>>) {
         let (heap, granule) = (state.heap(), mapper.pages.properties().granule);
-        let (mut idle, finished) = (Self::default(), state.stream().finished());
+        let (mut idle, finished) = (Self::new(offer), state.stream().finished());
         let ends = heap.ends(zone).map(|end| end.range);
         let mut edges: Vec<_> = ends.filter(|end| end.end - end.start < granule).collect();
         heap.free_blocks(granule).for_each(|block| {
@@ -78,7 +89,7 @@ impl<'a> IdlePages<'a> {
         state: LaneGuard<'a>,
         block: FreeBlock,
     ) -> Self {
-        let mut idle = Self::default();
+        let mut idle = Self::new(Offer::ALL);
         idle.add(mapper, state.stream().finished(), &block);
         idle.lanes.push((lane, state));
         idle
@@ -107,11 +118,13 @@ impl<'a> IdlePages<'a> {
 
     /// `block` is of the lane that will be listed next. Returns the span of its pages.
     fn add(&mut self, mapper: &Mapper<'_>, finished: u64, block: &FreeBlock) -> Option<Range<u64>> {
-        let (lane, homes) = (
-            self.lanes.len() as u32,
-            mapper.table.within(block.range.clone()),
-        );
-        self.pages.extend(homes.iter().map(|home| IdlePage {
+        self.offer.has_zone(block.zone).then_some(())?;
+        let (lane, offer) = (self.lanes.len() as u32, self.offer);
+        let homes = mapper.table.within(block.range.clone());
+        let offered =
+            (homes.iter()).filter(|home| offer.has_size(home.range.end - home.range.start));
+        self.pages.reserve(homes.len());
+        self.pages.extend(offered.map(|home| IdlePage {
             home: home.range.clone(),
             number: home.page,
             zone: block.zone,

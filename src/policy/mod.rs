@@ -17,5 +17,5 @@ pub(crate) use growth::{Budget, Situation};
 pub(crate) use headroom::{QueryRate, Refill};
 pub(crate) use history::History;
 pub(crate) use holes::Holes;
-pub(crate) use planner::{Goal, PagePlan, may_use_page, plan};
+pub(crate) use planner::{Goal, Offer, PagePlan, plan};
 pub(crate) use view::{IdlePage, Mapping, View};

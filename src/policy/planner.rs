@@ -64,20 +64,44 @@ impl PagePlan {
     }
 }
 
-/// Whether a plan for `request` should be offered `page`. A card that `may_use_headroom` is less choosy.
-pub(crate) fn may_use_page(
-    page: &IdlePage,
-    request: Request,
-    granule: u64,
-    budget: Option<Budget>,
-    may_use_headroom: bool,
-) -> bool {
-    // A small block would pin a large page for a long time.
-    let is_too_large = request.zone() == Zone::Small && page.size() > granule && !may_use_headroom;
-    // Zones that took each other's pages in turn would keep a loop from settling.
-    let must_cross_zones =
-        || budget.is_some_and(|budget| budget.slack() < request.size().next_multiple_of(granule));
-    !is_too_large && (page.zone == request.zone() || must_cross_zones())
+/// Which idle pages a plan is offered.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer {
+    only_zone: Option<Zone>,
+    largest: u64,
+}
+
+impl Offer {
+    pub(crate) const ALL: Self = Self {
+        only_zone: None,
+        largest: u64::MAX,
+    };
+
+    /// For `request`. A card that `may_use_headroom` is less choosy.
+    pub(crate) fn new(
+        request: Request,
+        granule: u64,
+        budget: Option<Budget>,
+        may_use_headroom: bool,
+    ) -> Self {
+        // A small block would pin a large page for a long time.
+        let needs_small_page = request.zone() == Zone::Small && !may_use_headroom;
+        // Zones that took each other's pages in turn would keep a loop from settling.
+        let pages = request.size().next_multiple_of(granule);
+        let must_cross_zones = budget.is_some_and(|budget| budget.slack() < pages);
+        Self {
+            only_zone: (!must_cross_zones).then_some(request.zone()),
+            largest: if needs_small_page { granule } else { u64::MAX },
+        }
+    }
+
+    pub(crate) fn has_zone(self, zone: Zone) -> bool {
+        self.only_zone.is_none_or(|only| only == zone)
+    }
+
+    pub(crate) fn has_size(self, size: u64) -> bool {
+        size <= self.largest
+    }
 }
 
 /// Without a budget, only a plan that needs no driver call will do.

@@ -18,7 +18,7 @@ use super::view::View;
 pub(super) struct Spot {
     range: Range<u64>,
     /// An index into the idle pages.
-    page: Option<usize>,
+    page: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,7 +53,7 @@ pub(super) fn spots(view: &View<'_>) -> Vec<Spot> {
     };
     let mut indices = vec![None; last_number + 1];
     for (index, page) in view.idle.iter().enumerate() {
-        indices[page.number] = Some(index);
+        indices[page.number] = Some(index as u32);
     }
     let mut spots = Vec::with_capacity(view.free_edges.len() + view.mappings.len());
     for mapping in view.mappings {
@@ -110,7 +110,7 @@ pub(super) fn choose_window(
     Some(Window {
         pages: used
             .iter()
-            .filter_map(|spot| Some((spot.page?, spot.range.start)))
+            .filter_map(|spot| Some((spot.page? as usize, spot.range.start)))
             .collect(),
         end,
         lacking: block_end.saturating_sub(end),
@@ -124,12 +124,12 @@ fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[
     let mut first = 0;
     (0..spots.len()).filter_map(move |last| {
         if let Some(page) = spots[last].page {
-            seen[page] = last + 1;
+            seen[page as usize] = last + 1;
         }
         let next_first = match spots.get(last + 1) {
-            Some(next) if next.range.start == spots[last].range.end => {
-                next.page.map_or(first, |page| seen[page].max(first))
-            }
+            Some(next) if next.range.start == spots[last].range.end => next
+                .page
+                .map_or(first, |page| seen[page as usize].max(first)),
             _ => last + 1,
         };
         let window = &spots[std::mem::replace(&mut first, next_first)..=last];
@@ -142,7 +142,7 @@ fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[
 mod tests {
     use super::*;
 
-    fn choose(spots: &[(Range<u64>, Option<usize>)], hole: Range<u64>, size: u64) -> Window {
+    fn choose(spots: &[(Range<u64>, Option<u32>)], hole: Range<u64>, size: u64) -> Window {
         let spots: Vec<_> = spots
             .iter()
             .cloned()

@@ -10,8 +10,8 @@ use crate::books::Pool;
 use crate::lanes::Lane;
 use crate::order::{Wait, Waiter, Work};
 use crate::pages::IdlePages;
-use crate::policy::IdlePage;
 use crate::policy::sizes::{self, Rounding};
+use crate::policy::{IdlePage, Offer};
 use crate::safeguard::Safeguard;
 
 impl Supply {
@@ -92,7 +92,7 @@ impl Supply {
         let Some(mut mapper) = mapper else {
             return Ok(0);
         };
-        let (bytes, mut idle) = (excess(), IdlePages::default());
+        let (bytes, mut idle) = (excess(), IdlePages::new(Offer::ALL));
         for lane in &lanes {
             let state = lane.lock();
             let finished = if is_safe {
