@@ -8,8 +8,10 @@ use once_cell::race::OnceBox;
 
 use super::cudart::{self, Function};
 use super::decode::{self, plain, ptsz, write_to};
+use super::strided::{rectangle, volume};
 use crate::backend::cuda::{NamedStream, output};
 use crate::backend::{Outcome, Status};
+use crate::runtime::calls::peers::Rows;
 use crate::runtime::calls::{
     allocate, by_driver, contexts, events, graphs, peers, pools, streams, waits,
 };
@@ -129,21 +131,41 @@ macro_rules! __for_each_entry_point {
             fn cuCtxEnablePeerAccess(peer: usize, flags: u32) =
                 peers::enable(peer, || original!(cuCtxEnablePeerAccess(peer, flags)));
             fn cuMemcpy(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, NamedStream::LEGACY, || original!(cuMemcpy(to, from, bytes)));
+                peers::copy(Rows::one(to, from, bytes), NamedStream::LEGACY, || original!(cuMemcpy(to, from, bytes)));
             fn cuMemcpy_ptds(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, NamedStream::PER_THREAD, || original!(cuMemcpy_ptds(to, from, bytes)));
+                peers::copy(Rows::one(to, from, bytes), NamedStream::PER_THREAD, || original!(cuMemcpy_ptds(to, from, bytes)));
             fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, NamedStream::LEGACY, || original!(cuMemcpyDtoD_v2(to, from, bytes)));
+                peers::copy(Rows::one(to, from, bytes), NamedStream::LEGACY, || original!(cuMemcpyDtoD_v2(to, from, bytes)));
             fn cuMemcpyDtoD_v2_ptds(to: u64, from: u64, bytes: usize) =
-                peers::copy(to, from, bytes, NamedStream::PER_THREAD, || original!(cuMemcpyDtoD_v2_ptds(to, from, bytes)));
+                peers::copy(Rows::one(to, from, bytes), NamedStream::PER_THREAD, || original!(cuMemcpyDtoD_v2_ptds(to, from, bytes)));
             fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: usize) =
-                peers::copy(to, from, bytes, plain(stream), || original!(cuMemcpyAsync(to, from, bytes, stream)));
+                peers::copy(Rows::one(to, from, bytes), plain(stream), || original!(cuMemcpyAsync(to, from, bytes, stream)));
             fn cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: usize) =
-                peers::copy(to, from, bytes, ptsz(stream), || original!(cuMemcpyAsync_ptsz(to, from, bytes, stream)));
+                peers::copy(Rows::one(to, from, bytes), ptsz(stream), || original!(cuMemcpyAsync_ptsz(to, from, bytes, stream)));
             fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) =
-                peers::copy(to, from, bytes, plain(stream), || original!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)));
+                peers::copy(Rows::one(to, from, bytes), plain(stream), || original!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)));
             fn cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, bytes: usize, stream: usize) =
-                peers::copy(to, from, bytes, ptsz(stream), || original!(cuMemcpyDtoDAsync_v2_ptsz(to, from, bytes, stream)));
+                peers::copy(Rows::one(to, from, bytes), ptsz(stream), || original!(cuMemcpyDtoDAsync_v2_ptsz(to, from, bytes, stream)));
+            fn cuMemcpy2D_v2(copy: *const ::std::ffi::c_void) =
+                peers::copy(rectangle(copy), NamedStream::LEGACY, || original!(cuMemcpy2D_v2(copy)));
+            fn cuMemcpy2D_v2_ptds(copy: *const ::std::ffi::c_void) =
+                peers::copy(rectangle(copy), NamedStream::PER_THREAD, || original!(cuMemcpy2D_v2_ptds(copy)));
+            fn cuMemcpy2DAsync_v2(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::copy(rectangle(copy), plain(stream), || original!(cuMemcpy2DAsync_v2(copy, stream)));
+            fn cuMemcpy2DAsync_v2_ptsz(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::copy(rectangle(copy), ptsz(stream), || original!(cuMemcpy2DAsync_v2_ptsz(copy, stream)));
+            fn cuMemcpy2DUnaligned_v2(copy: *const ::std::ffi::c_void) =
+                peers::copy(rectangle(copy), NamedStream::LEGACY, || original!(cuMemcpy2DUnaligned_v2(copy)));
+            fn cuMemcpy2DUnaligned_v2_ptds(copy: *const ::std::ffi::c_void) =
+                peers::copy(rectangle(copy), NamedStream::PER_THREAD, || original!(cuMemcpy2DUnaligned_v2_ptds(copy)));
+            fn cuMemcpy3D_v2(copy: *const ::std::ffi::c_void) =
+                peers::copy(volume(copy), NamedStream::LEGACY, || original!(cuMemcpy3D_v2(copy)));
+            fn cuMemcpy3D_v2_ptds(copy: *const ::std::ffi::c_void) =
+                peers::copy(volume(copy), NamedStream::PER_THREAD, || original!(cuMemcpy3D_v2_ptds(copy)));
+            fn cuMemcpy3DAsync_v2(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::copy(volume(copy), plain(stream), || original!(cuMemcpy3DAsync_v2(copy, stream)));
+            fn cuMemcpy3DAsync_v2_ptsz(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::copy(volume(copy), ptsz(stream), || original!(cuMemcpy3DAsync_v2_ptsz(copy, stream)));
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
                 with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(*stream));

@@ -11,3 +11,4 @@ mod cudart;
 mod decode;
 pub mod entries;
 mod link;
+mod strided;

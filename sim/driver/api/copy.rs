@@ -43,6 +43,48 @@ struct Rectangle {
     rows: u64,
 }
 
+/// One side of a `CUDA_MEMCPY3D`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Planes {
+    x: u64,
+    y: u64,
+    z: u64,
+    level: u64,
+    memory_type: u32,
+    host: u64,
+    device: u64,
+    array: u64,
+    reserved: u64,
+    pitch: u64,
+    rows: u64,
+}
+
+impl Planes {
+    fn nth(self, plane: u64) -> Side {
+        Side {
+            x: self.x,
+            y: self.y + (self.z + plane) * self.rows,
+            memory_type: self.memory_type,
+            host: self.host,
+            device: self.device,
+            array: self.array,
+            pitch: self.pitch,
+        }
+    }
+}
+
+/// `CUDA_MEMCPY3D`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Volume {
+    from: Planes,
+    to: Planes,
+    width: u64,
+    rows: u64,
+    planes: u64,
+}
+
 export! { Needs::Init, driver_status;
     // Addresses are unified, so they say which side is the host's.
     fn cuMemcpy | cuMemcpy_ptds | cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds
@@ -69,13 +111,21 @@ export! { Needs::Init, driver_status;
     ) {
         copy(call, to, from, Rows::one(bytes), Some(stream), Reach::PeerCopy)
     }
-    fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds(call, rectangle: In<Rectangle>) {
+    fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds(
+        call, rectangle: In<Rectangle>,
+    ) {
         copy_rectangle(call, rectangle.get()?, None)
     }
     fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(
         call, rectangle: In<Rectangle>, stream: Handle,
     ) {
         copy_rectangle(call, rectangle.get()?, Some(stream))
+    }
+    fn cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds(call, volume: In<Volume>) {
+        copy_volume(call, volume.get()?, None)
+    }
+    fn cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz(call, volume: In<Volume>, stream: Handle) {
+        copy_volume(call, volume.get()?, Some(stream))
     }
 
     fn cuMemsetD8_v2 | cuMemsetD8_v2_ptds(call, to: u64, value: u8, count: u64) {
@@ -117,6 +167,19 @@ pub fn fill<const N: usize>(
         stream,
         Job::fill(to, count.saturating_mul(N as u64), pattern),
     )
+}
+
+fn copy_volume(call: &mut Call, volume: Volume, stream: Option<Handle>) -> Result {
+    valid(volume.planes <= 1 || volume.rows <= volume.to.rows.min(volume.from.rows))?;
+    (0..volume.planes).try_for_each(|plane| {
+        let rectangle = Rectangle {
+            from: volume.from.nth(plane),
+            to: volume.to.nth(plane),
+            width: volume.width,
+            rows: volume.rows,
+        };
+        copy_rectangle(call, rectangle, stream)
+    })
 }
 
 fn copy_rectangle(call: &mut Call, rectangle: Rectangle, stream: Option<Handle>) -> Result {

@@ -47,22 +47,61 @@ pub(crate) fn enable(context: usize, call: impl FnOnce() -> Outcome) -> Outcome 
     outcome
 }
 
-/// Makes `call`, which copies on `stream`. Between cards that cannot reach each other's pages the
-/// driver copies only if it is told their contexts, so there that is done instead.
+/// Where the rows of a copy come from or go to.
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub(crate) address: u64,
+    pub(crate) row_pitch: u64,
+    pub(crate) plane_pitch: u64,
+}
+
+/// A copy of planes of rows of bytes.
+pub(crate) struct Rows {
+    ends: [End; 2],
+    extent: [u64; 3],
+}
+
+impl Rows {
+    /// `None` if rows or planes would overlap, which is for the driver to refuse.
+    pub(crate) fn new(
+        to: End,
+        from: End,
+        extent @ [bytes, rows, planes]: [u64; 3],
+    ) -> Option<Self> {
+        let fits = |end: &End| {
+            (rows <= 1 || bytes <= end.row_pitch)
+                && (planes <= 1 || rows * end.row_pitch <= end.plane_pitch)
+        };
+        let ends = [to, from];
+        ends.iter().all(fits).then_some(Self { ends, extent })
+    }
+
+    pub(crate) fn one(to: u64, from: u64, bytes: usize) -> Option<Self> {
+        let end = |address| End {
+            address,
+            row_pitch: 0,
+            plane_pitch: 0,
+        };
+        Self::new(end(to), end(from), [bytes as u64, 1, 1])
+    }
+}
+
+/// Makes `call`, which copies `rows` on `stream`. Between cards that cannot reach each other's pages
+/// the driver copies only if it is told their contexts, so there that is done instead, row by row.
 ///
 /// # Safety
 ///
-/// As for `cuMemcpyAsync`.
+/// As for `cuMemcpyAsync`, for each row.
 pub(crate) unsafe fn copy(
-    to: u64,
-    from: u64,
-    bytes: usize,
+    rows: Option<Rows>,
     stream: NamedStream,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    let (runtime, Some(gpus)) = (Runtime::get()?, serving()) else {
+    let (runtime, Some(gpus), Some(Rows { ends, extent })) = (Runtime::get()?, serving(), rows)
+    else {
         return call();
     };
+    let [to, from] = ends.map(|end| end.address);
     let driver = &runtime.driver;
     let contexts = || {
         let cards = [to, from].map(|address| Some(gpus.card_covering(address)?.ordinal() as i32));
@@ -78,13 +117,18 @@ pub(crate) unsafe fn copy(
         };
         Some((context(to, cards[0])?, context(from, cards[1])?))
     };
-    match contexts() {
-        // SAFETY: the caller's own copy, with a context of each end's device.
-        Some((to_context, from_context)) => unsafe {
-            driver.cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream.handle())
-        },
-        None => call(),
-    }
+    let Some((to_context, from_context)) = contexts() else {
+        return call();
+    };
+    let [bytes, rows, planes] = extent;
+    (0..planes * rows).try_for_each(|index| {
+        let (plane, row) = (index / rows, index % rows);
+        let [to, from] =
+            ends.map(|end| end.address + plane * end.plane_pitch + row * end.row_pitch);
+        let (bytes, stream) = (bytes as usize, stream.handle());
+        // SAFETY: a part of the caller's own copy, with a context of each end's device.
+        unsafe { driver.cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream) }
+    })
 }
 
 /// `None` for host memory.

@@ -1,5 +1,10 @@
 //! Several cards, with no setting.
 
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use cudarc::driver::sys::{self, CUmemorytype::CU_MEMORYTYPE_DEVICE as DEVICE};
 use tallow::Config;
 use tallow_sim::Quirk;
 
@@ -22,6 +27,41 @@ fn a_plain_copy_between_cards_works_whether_or_not_they_can_reach_each_other() {
     let two_cards = Settings::new().cards([GIB, GIB]);
     for settings in [two_cards.clone(), two_cards.quirk(Quirk::NoPeerAccess)] {
         run(settings, |rig| copy_to_the_second_card(rig, |_| {}));
+    }
+}
+
+#[test]
+fn rows_and_planes_are_copied_between_cards_whether_or_not_they_can_reach_each_other() {
+    let two_cards = Settings::new().cards([GIB, GIB]);
+    for settings in [two_cards.clone(), two_cards.quirk(Quirk::NoPeerAccess)] {
+        run(settings, |rig| {
+            let source = rig.allocate(MIB);
+            rig.cuda.write(source, &Vec::from_iter(0..64), OWN).unwrap();
+            rig.cuda.synchronize(OWN).unwrap();
+            rig.cuda.bind(1).unwrap();
+            let (target, stream) = (rig.allocate(MIB), OWN.0 as sys::CUstream);
+
+            let mut flat = MaybeUninit::<sys::CUDA_MEMCPY2D>::zeroed();
+            let mut deep = MaybeUninit::<sys::CUDA_MEMCPY3D>::zeroed();
+            let (flat, deep) = (flat.as_mut_ptr(), deep.as_mut_ptr());
+            // SAFETY: zero suits every field that is not set, and both copies stay in their blocks.
+            unsafe {
+                ((*flat).srcMemoryType, (*flat).dstMemoryType) = (DEVICE, DEVICE);
+                ((*flat).srcDevice, (*flat).dstDevice) = (source, target);
+                ((*flat).srcXInBytes, (*flat).srcY, (*flat).srcPitch) = (1, 2, 4);
+                ((*flat).WidthInBytes, (*flat).Height, (*flat).dstPitch) = (2, 2, 2);
+                sys::cuMemcpy2DAsync_v2(flat, stream).result().unwrap();
+
+                ((*deep).srcMemoryType, (*deep).dstMemoryType) = (DEVICE, DEVICE);
+                ((*deep).srcDevice, (*deep).dstDevice) = (source, target + 4);
+                ((*deep).srcZ, (*deep).srcPitch, (*deep).srcHeight) = (1, 4, 4);
+                ((*deep).dstPitch, (*deep).dstHeight) = (1, 2);
+                ((*deep).WidthInBytes, (*deep).Height, (*deep).Depth) = (1, 2, 2);
+                sys::cuMemcpy3DAsync_v2(deep, stream).result().unwrap();
+            }
+            let copied = rig.cuda.read(target, 8, OWN).unwrap();
+            assert_eq!(copied, [9, 10, 13, 14, 16, 20, 32, 36]);
+        });
     }
 }
 
