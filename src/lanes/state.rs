@@ -295,6 +295,8 @@ impl LaneState {
         for waiting in &mut self.waiting {
             (waiting.allocator).take_if(|work| stuck.iter().any(|one| one.covers(work)));
         }
+        // After a plain free, that leaves no work to poll.
+        self.reclaim_finished(0);
     }
 
     /// Takes out of the lane the pages that wait for one other stream, and for nothing else.

@@ -257,3 +257,15 @@ fn no_stream_waits_for_the_end_of_one_that_did_more_after_its_last_free() {
         assert_eq!(rig.device.stats().reuse.stream_waits, 0);
     });
 }
+
+#[test]
+fn a_block_that_is_freed_plainly_does_not_wait_for_ever_for_its_own_stream() {
+    run(card(GIB).contents(false), |rig| {
+        let owner = rig.stream();
+        let block = rig.allocate_on(owner, MOST);
+        rig.cuda.synchronize(owner).unwrap();
+        let _kernel = rig.sim.hold(owner, &[]).unwrap();
+        rig.cuda.free(block).unwrap();
+        rig.cuda.alloc(MOST).unwrap();
+    });
+}
