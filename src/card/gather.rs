@@ -138,7 +138,11 @@ impl<'a> Gatherer<'a> {
         serve: impl FnOnce(LaneGuard<'a>) -> Option<u64>,
     ) -> Outcome<Option<u64>> {
         let (is_miss, has_grown) = (transfer.calls_the_driver(), transfer.creates_pages());
+        let is_loop_block = transfer.changes_homes() && self.mapper.history().is_looping();
         let block = serve(self.mapper.carry_out(transfer, self.lane, request.zone())?);
+        if let Some(address) = block.filter(|_| is_loop_block) {
+            self.lane.lock().note_loop_block(address);
+        }
         if is_miss && block.is_some() {
             let bytes = request.size();
             (self.card.lanes()).record(self.lane.pool(), [Entry::Miss { bytes }]);
@@ -220,7 +224,9 @@ impl<'a> Gatherer<'a> {
             room: card.supply.room(pool, free),
             may_trade: !card.properties().faults_pages_in && own_work.stream().is_real(),
             has_pages_leaving: self.mapper.has_pages_leaving(),
+            can_move_pages: card.properties().can_map(),
             is_thrashing: is_thrashing && !may_use_headroom,
+            is_looping: self.mapper.history().is_looping() && !may_use_headroom,
         };
         let budget = Budget::new(card.slack, card.properties().granule, situation);
         Ok((budget, allocated))

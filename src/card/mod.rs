@@ -233,7 +233,7 @@ impl Card {
 
     /// Frees a block of `lane` on the lane's own stream. Returns `false` if it has no such block.
     #[inline(always)]
-    pub(crate) fn try_free(&self, lane: &Lane, address: u64) -> bool {
+    pub(crate) fn try_free(&self, lane: &Arc<Lane>, address: u64) -> bool {
         let chores = self.lanes().try_free(lane, address);
         if chores == Some(Chores::Due) {
             self.do_chores(lane, Chores::Due);

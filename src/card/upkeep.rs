@@ -15,7 +15,7 @@ use crate::policy::tuning::SHARE_OF_MACHINE;
 impl Card {
     /// To be called after a free.
     #[cold]
-    pub(super) fn do_chores(&self, lane: &Lane, chores: Chores) {
+    pub(super) fn do_chores(&self, lane: &Arc<Lane>, chores: Chores) {
         if chores == Chores::NotDue {
             return;
         }
@@ -36,6 +36,12 @@ impl Card {
                 next_after =
                     sizes::bytes_per_fence(room, is_hard_to_fence, self.properties().granule);
             }
+        }
+        let has_pages_to_return = lane.lock().take_pages_to_return();
+        // A free does not wait for a miss. The pages then return with the next such block.
+        if has_pages_to_return && let Some(mut mapper) = self.supply.pages().try_lock(self.lanes())
+        {
+            mapper.return_to_origins(lane);
         }
         if let Some(bytes) = headroom.restore(&self.supply, Wait::Briefly) {
             next_after = next_after.min(bytes);

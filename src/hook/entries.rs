@@ -193,17 +193,22 @@ macro_rules! __for_each_entry_point {
                 write_to(event, || events::create(flags, || output(|out: *mut usize| with_room!(cuEventCreate(out, flags)))));
             fn cuEventDestroy(event: usize) = events::destroy(event, || original!(cuEventDestroy(event)));
             fn cuEventDestroy_v2(event: usize) = events::destroy(event, || original!(cuEventDestroy_v2(event)));
-            fn cuEventRecord(event: usize, stream: usize) = events::record(event, || original!(cuEventRecord(event, stream)));
+            fn cuEventRecord(event: usize, stream: usize) =
+                events::record(event, Some(plain(stream)), || original!(cuEventRecord(event, stream)));
             fn cuEventRecord_ptsz(event: usize, stream: usize) =
-                events::record(event, || original!(cuEventRecord_ptsz(event, stream)));
+                events::record(event, Some(ptsz(stream)), || original!(cuEventRecord_ptsz(event, stream)));
             fn cuEventRecordWithFlags(event: usize, stream: usize, flags: u32) =
-                events::record(event, || original!(cuEventRecordWithFlags(event, stream, flags)));
+                events::record(event, Some(plain(stream)), || original!(cuEventRecordWithFlags(event, stream, flags)));
             fn cuEventRecordWithFlags_ptsz(event: usize, stream: usize, flags: u32) =
-                events::record(event, || original!(cuEventRecordWithFlags_ptsz(event, stream, flags)));
+                events::record(event, Some(ptsz(stream)), || original!(cuEventRecordWithFlags_ptsz(event, stream, flags)));
             fn cuCtxRecordEvent(context: usize, event: usize) =
-                events::record(event, || original!(cuCtxRecordEvent(context, event)));
+                events::record(event, None, || original!(cuCtxRecordEvent(context, event)));
             fn cuGreenCtxRecordEvent(context: usize, event: usize) =
-                events::record(event, || original!(cuGreenCtxRecordEvent(context, event)));
+                events::record(event, None, || original!(cuGreenCtxRecordEvent(context, event)));
+            fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) =
+                events::wait(plain(stream), event, flags, || original!(cuStreamWaitEvent(stream, event, flags)));
+            fn cuStreamWaitEvent_ptsz(stream: usize, event: usize, flags: u32) =
+                events::wait(ptsz(stream), event, flags, || original!(cuStreamWaitEvent_ptsz(stream, event, flags)));
 
             fn cuStreamBeginCapture(stream: usize) =
                 graphs::begin_capture(plain(stream), Target::New, || original!(cuStreamBeginCapture(stream)));

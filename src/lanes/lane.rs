@@ -51,7 +51,8 @@ impl Lane {
         self.lock().work_on_free_blocks()
     }
 
-    /// How far its free blocks are safe for `taker`, or can be made so if that `may_wait`.
+    /// How far its free blocks are safe for `taker`, or can be made so by a wait: one that stalls
+    /// nothing, or any prompt one if the taker `may_wait`.
     pub(crate) fn usable_by(&self, taker: &Arc<Timeline>, may_wait: bool) -> Work {
         let work = self.work_on_free_blocks();
         let epoch = if work.is_on(taker) {
@@ -61,7 +62,7 @@ impl Lane {
         } else {
             work.stream().finished()
         };
-        Work::new(work.stream(), epoch)
+        Work::new(work.stream(), epoch.max(taker.followed_on(work.stream())))
     }
 
     /// Frees the waiting blocks that no work uses any more.
@@ -72,22 +73,33 @@ impl Lane {
         }
     }
 
-    /// Frees the waiting blocks that only the lane's own stream may still use.
+    /// Frees the waiting blocks that only the lane's own stream, which is the caller's, may still
+    /// use, and those whose users it follows.
     pub(crate) fn reclaim_for_own_use(&self) {
-        if let Some(mut state) = self.poll_awaited() {
-            state.reclaim_finished(u64::MAX);
+        let Some(mut state) = self.poll_awaited() else {
+            return;
+        };
+        state.reclaim_finished(u64::MAX);
+        let (own, followed) = (Arc::clone(state.stream()), state.awaited_and_followed());
+        drop(state);
+        if !followed.is_empty() {
+            self.reclaim_behind(&own, followed);
         }
     }
 
     /// Frees about `bytes` of waiting blocks, by making the lane's stream, which is the caller's,
     /// wait for their other users. It waits for as few as it can. Says whether any block was freed.
     pub(crate) fn reclaim_by_waiting(&self, bytes: u64) -> bool {
-        let (own, mut ordered) = {
+        let (own, awaited) = {
             let state = self.lock();
             (Arc::clone(state.stream()), state.awaited_for(bytes))
         };
-        ordered.retain(|work| work.wait_on_device(&own).is_ok());
-        self.lock().reclaim_ordered(ordered)
+        self.reclaim_behind(&own, awaited)
+    }
+
+    fn reclaim_behind(&self, own: &Arc<Timeline>, mut awaited: Vec<Work>) -> bool {
+        awaited.retain(|work| work.wait_on_device(own).is_ok());
+        self.lock().reclaim_ordered(awaited)
     }
 
     /// `None` if no block is waiting.

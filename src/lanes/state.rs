@@ -1,6 +1,6 @@
 //! What a lane's lock guards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
@@ -23,6 +23,10 @@ pub(crate) struct LaneState {
     loans: BTreeMap<u64, Loan>,
     /// The buffer ids that pointer queries have handed out, by the block's address.
     block_ids: BTreeMap<u64, u64>,
+    /// The addresses of the live blocks for which a loop has moved pages.
+    loop_blocks: BTreeSet<u64>,
+    /// One of those has been freed since the last chores.
+    has_pages_to_return: bool,
     heap: Heap,
 }
 
@@ -65,6 +69,8 @@ impl LaneState {
             waiting: Vec::new(),
             loans: BTreeMap::new(),
             block_ids: BTreeMap::new(),
+            loop_blocks: BTreeSet::new(),
+            has_pages_to_return: false,
             heap: Heap::new(),
         }
     }
@@ -195,11 +201,29 @@ impl LaneState {
     /// Counts `block` towards the next chores, and says whether they are due.
     #[inline]
     pub(super) fn note_free(&mut self, block: &Block) -> bool {
-        if !self.block_ids.is_empty() {
-            self.block_ids.remove(&block.address);
+        if !(self.block_ids.is_empty() & self.loop_blocks.is_empty()) {
+            self.drop_notes_on(block.address);
         }
         self.until_chores = self.until_chores.saturating_sub(block.size);
         self.until_chores == 0
+    }
+
+    #[cold]
+    fn drop_notes_on(&mut self, address: u64) {
+        self.block_ids.remove(&address);
+        if self.loop_blocks.remove(&address) {
+            (self.has_pages_to_return, self.until_chores) = (true, 0);
+        }
+    }
+
+    /// Has the free of the block at `address` return the pages that were moved for it.
+    pub(crate) fn note_loop_block(&mut self, address: u64) {
+        self.loop_blocks.insert(address);
+    }
+
+    /// Whether such a block has been freed since the last call.
+    pub(crate) fn take_pages_to_return(&mut self) -> bool {
+        std::mem::take(&mut self.has_pages_to_return)
     }
 
     /// Has the chores done after at most `bytes` more have been freed.
@@ -238,6 +262,13 @@ impl LaneState {
     /// All the work that they wait for, that of the lane's own stream included.
     pub(crate) fn awaited(&self) -> Vec<Work> {
         Work::merge(self.waiting.iter().flat_map(Waiting::work))
+    }
+
+    /// The part of their users' work that the lane's stream follows.
+    pub(super) fn awaited_and_followed(&self) -> Vec<Work> {
+        let users = self.waiting.iter().flat_map(|waiting| &waiting.users);
+        let is_followed = |work: &&Work| work.epoch() <= self.stream.followed_on(work.stream());
+        Work::merge(users.filter(is_followed))
     }
 
     /// What the oldest waiting block of `bytes` waits for; else what the oldest few together do.
@@ -379,6 +410,7 @@ impl LaneState {
         let blocks = self.live_blocks().collect();
         self.loans.clear();
         self.block_ids.clear();
+        self.loop_blocks.clear();
         self.heap = Heap::new();
         self.counters.clear_levels();
         blocks

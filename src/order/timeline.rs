@@ -1,7 +1,7 @@
 //! How far one stream has got.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::backend::{Fence, FenceMode, Outcome, Status, Stream};
 use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
@@ -30,6 +30,8 @@ pub(crate) struct Timeline {
     closed: AtomicBool,
     /// Oldest first. Held while a fence is made, so that the stream cannot be closed meanwhile.
     marks: Mutex<VecDeque<Mark>>,
+    /// The epochs of other streams that the program seems to have ordered this one behind.
+    followed: Mutex<Vec<(Weak<Timeline>, u64)>>,
 }
 
 impl Timeline {
@@ -64,6 +66,7 @@ impl Timeline {
             epoch: AtomicU64::new(1),
             finished: AtomicU64::new(0),
             marks: Mutex::new(Rank::Fences, marks),
+            followed: Mutex::new(Rank::Leaf, Vec::new()),
         })
     }
 
@@ -161,6 +164,31 @@ impl Timeline {
         let marks = self.marks.lock();
         let last = marks.iter().rfind(|mark| mark.is_prompt);
         last.map_or(0, |mark| mark.epoch).max(self.finished())
+    }
+
+    /// The last epoch that has a pending fence which no later fence will replace.
+    pub(super) fn firmly_fenced(&self) -> Option<u64> {
+        let marks = self.marks.lock();
+        let firm = marks.iter().take(MAX_FENCES - 1).next_back();
+        Some(firm?.epoch).filter(|&epoch| epoch > self.finished())
+    }
+
+    /// Notes that the program seems to have ordered this stream behind `epoch` of `other`.
+    pub(super) fn follow(&self, other: &Arc<Self>, epoch: u64) {
+        let (mut followed, other) = (self.followed.lock(), Arc::downgrade(other));
+        followed.retain(|(known, _)| known.strong_count() > 0);
+        match followed.iter_mut().find(|(known, _)| known.ptr_eq(&other)) {
+            Some((_, known)) => *known = epoch.max(*known),
+            None => followed.push((other, epoch)),
+        }
+    }
+
+    /// The last epoch of `other` that this stream can wait for at no cost, since it follows it.
+    pub(crate) fn followed_on(&self, other: &Arc<Self>) -> u64 {
+        let followed = self.followed.lock();
+        let is_other = |known: &Weak<Self>| known.as_ptr() == Arc::as_ptr(other);
+        let found = followed.iter().find(|(known, _)| is_other(known));
+        found.map_or(0, |&(_, epoch)| epoch)
     }
 
     pub(super) fn note_finished(&self, epoch: u64) {

@@ -29,6 +29,11 @@ impl Work {
         Self::new(stream, stream.next_epoch())
     }
 
+    /// As much of the unfinished work of `stream` as a fence covers.
+    pub(crate) fn fenced_on(stream: &Arc<Timeline>) -> Option<Self> {
+        Some(Self::new(stream, stream.firmly_fenced()?))
+    }
+
     /// The latest of `all` on each stream, which covers the rest.
     pub(crate) fn merge<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
         let mut merged: Vec<Self> = Vec::new();
@@ -71,6 +76,11 @@ impl Work {
     /// To be called once the host has waited for it by other means.
     pub(crate) fn note_finished(&self) {
         self.stream.note_finished(self.epoch);
+    }
+
+    /// To be called once the program has made `follower` wait for it. It must be fenced.
+    pub(crate) fn note_follower(&self, follower: &Timeline) {
+        follower.follow(&self.stream, self.epoch);
     }
 
     /// Whether polling can tell when it has finished.

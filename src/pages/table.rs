@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::backend::{Handle, Properties};
 use crate::books::Pool;
 use crate::order::Work;
-use crate::policy::tuning::MAX_ALIASES;
+use crate::policy::tuning::{MAX_ALIASES, MAX_LOOP_ALIASES};
 use crate::policy::{History, Holes, Mapping};
 
 pub(super) struct PageTable {
@@ -19,7 +19,7 @@ pub(super) struct PageTable {
     holes: Holes,
     garbage: Vec<Garbage>,
     history: History,
-    max_aliases: usize,
+    has_aliases: bool,
     can_map: bool,
 }
 
@@ -30,6 +30,8 @@ struct Page {
     aliases: Vec<(u64, Work)>,
     /// Small, and unique among the card's pages.
     number: usize,
+    /// The home that it has left for a block of a loop, and returns to once it is idle.
+    origin: Option<u64>,
 }
 
 /// A driver call that is still to be made. It stays on the list until it has succeeded.
@@ -64,7 +66,7 @@ impl PageTable {
             holes: Holes::new(properties.addresses.clone(), properties.granule),
             garbage: Vec::new(),
             history: History::default(),
-            max_aliases: MAX_ALIASES * usize::from(properties.has_aliases),
+            has_aliases: properties.has_aliases,
             can_map: properties.can_map(),
         }
     }
@@ -86,6 +88,14 @@ impl PageTable {
     /// The home of every page, in address order, with the number of its aliases.
     pub(super) fn homes(&self) -> impl Iterator<Item = (Range<u64>, usize)> {
         (self.pages.iter()).map(|(&home, page)| (home..home + page.size, page.aliases.len()))
+    }
+
+    /// Where the page at `home` is to return to, if it is still mapped there.
+    pub(super) fn origin(&self, home: u64) -> Option<u64> {
+        let Page {
+            origin, aliases, ..
+        } = &self.pages[&home];
+        origin.filter(|origin| aliases.iter().any(|(alias, _)| alias == origin))
     }
 
     pub(super) fn handle(&self, home: u64) -> Handle {
@@ -135,6 +145,7 @@ impl PageTable {
             size: home.end - home.start,
             aliases: Vec::new(),
             number,
+            origin: None,
         };
         self.pages.insert(home.start, page);
         self.add_mapping(home, number);
@@ -148,8 +159,17 @@ impl PageTable {
             None => self.add_mapping(new..new + page.size, page.number),
         }
         page.aliases.push((old, last_use));
-        if page.aliases.len() > self.max_aliases {
-            let (oldest, last_use) = page.aliases.remove(0);
+        let is_looping = self.history.is_looping();
+        page.origin =
+            Some(page.origin.unwrap_or(old)).filter(|&origin| is_looping && origin != new);
+        let most = if is_looping {
+            MAX_LOOP_ALIASES
+        } else {
+            MAX_ALIASES
+        };
+        while page.aliases.len() > most * usize::from(self.has_aliases) {
+            let oldest = (page.aliases.iter()).position(|&(alias, _)| Some(alias) != page.origin);
+            let (oldest, last_use) = page.aliases.remove(oldest.unwrap_or(0));
             self.discard_mapping(oldest, Addresses::Common, Some(last_use), pool);
         }
         self.pages.insert(new, page);

@@ -12,7 +12,7 @@ use crate::books::Entry;
 use crate::heap::Zone;
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
-use crate::policy::PagePlan;
+use crate::policy::{Offer, PagePlan};
 use crate::safeguard::Safeguard;
 
 /// A [`PagePlan`] whose idle pages have been taken out of their lanes.
@@ -46,6 +46,10 @@ impl Transfer {
             start: plan.start,
             created: plan.created,
         }
+    }
+
+    pub(crate) fn changes_homes(&self) -> bool {
+        (self.reused.iter()).any(|(claim, home)| claim.home.start != *home)
     }
 
     pub(crate) fn creates_pages(&self) -> bool {
@@ -124,6 +128,24 @@ impl Mapper<'_> {
             state.add_pages(zone, first.start..last.end, epoch, can_map);
         }
         Ok(state)
+    }
+
+    /// Returns the idle pages of `lane` that a loop has moved to where they came from. Each round
+    /// then starts from the same layout, makes the same moves, and finds them mapped already.
+    pub(crate) fn return_to_origins(&mut self, lane: &Arc<Lane>) {
+        let mut idle = IdlePages::new(Offer::ALL);
+        idle.include(self, lane, lane.lock(), u64::MAX);
+        let pages = idle.list().iter().enumerate();
+        let (chosen, origins): (Vec<_>, Vec<_>) = pages
+            .filter_map(|(index, page)| Some((index, self.table.origin(page.home.start)?)))
+            .unzip();
+        for (claim, origin) in idle.claim(&chosen).into_iter().zip(origins) {
+            let (zone, last_use) = (claim.zone, claim.last_use.clone());
+            let home = self.adopt(claim, origin, lane);
+            let mut state = lane.lock();
+            let epoch = state.epoch_of(&last_use);
+            state.add_pages(zone, home, epoch, true);
+        }
     }
 
     /// Records that `lane` now has the page at `address`, where it is mapped. Returns its new home.

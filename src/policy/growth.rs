@@ -5,7 +5,8 @@
 //! block that it is made for, and the page that two blocks will share is as small as can be.
 
 use super::tuning::{
-    MAX_HALVINGS, MAX_PAGE, MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM,
+    LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING, LOOP_SLACK_SHARE, MAX_HALVINGS, MAX_PAGE,
+    MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, UNMOVABLE_SLACK_SHARE,
     UNPROVEN_PAGE_SHARE, WORTH_TRADING,
 };
 use super::view::IdlePage;
@@ -39,8 +40,12 @@ pub(crate) struct Situation {
     pub(crate) may_trade: bool,
     /// Whether pages that were traded earlier have yet to be released.
     pub(crate) has_pages_leaving: bool,
-    /// Whether a loop keeps moving the same pages to and fro.
+    /// Whether pages can be mapped at other addresses.
+    pub(crate) can_move_pages: bool,
+    /// Whether this miss is part of a loop that keeps moving the same pages to and fro.
     pub(crate) is_thrashing: bool,
+    /// Whether any recent one was.
+    pub(crate) is_looping: bool,
 }
 
 impl Budget {
@@ -48,15 +53,26 @@ impl Budget {
         let Situation {
             high_water, room, ..
         } = situation;
-        let allowed = match situation.is_thrashing {
-            true => u64::MAX,
-            false => high_water.saturating_add(slack.of(high_water).max(MIN_SLACK)),
+        let extra = match situation {
+            Situation {
+                can_move_pages: false,
+                ..
+            } => high_water / UNMOVABLE_SLACK_SHARE,
+            Situation {
+                is_thrashing: true, ..
+            } => high_water / LOOP_SLACK_SHARE,
+            _ => 0,
+        };
+        let allowed = high_water.saturating_add(slack.of(high_water).max(extra).max(MIN_SLACK));
+        let (factor, percent_per_halving) = match situation.is_looping {
+            true => (LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING),
+            false => (1, 1),
         };
         let max_page = MAX_PAGE
-            .min(high_water / PAGES_PER_POOL)
+            .min(high_water * factor / PAGES_PER_POOL)
             .min(room / PAGES_PER_ROOM);
         let percent_stranded = situation.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
-        let max_page = max_page >> percent_stranded.min(MAX_HALVINGS);
+        let max_page = max_page >> (percent_stranded / percent_per_halving).min(MAX_HALVINGS);
         let max_page = (max_page / granule).max(1) * granule;
         Self {
             slack: allowed.saturating_sub(situation.reserved).min(room),
@@ -78,6 +94,11 @@ impl Budget {
 
     pub(super) fn slack(&self) -> u64 {
         self.slack
+    }
+
+    /// How many idle bytes should go back to the driver to pay for a new page of `size`.
+    pub(super) fn to_trade_for(&self, size: u64) -> u64 {
+        size.saturating_sub(self.slack) * u64::from(self.may_trade)
     }
 
     fn in_pages(&self, bytes: u64) -> u64 {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::planner::PagePlan;
-use super::tuning::{LONG_RUN, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES};
+use super::tuning::{LONG_RUN, LOOP_MEMORY, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES};
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -11,6 +11,8 @@ pub(crate) struct History {
     moves: HashMap<(u64, u64), u8>,
     /// The size that pages were last mapped for, and how many times in a row.
     run: (u64, u64),
+    /// For how many more moves the pool counts as looping.
+    looping: u32,
 }
 
 impl History {
@@ -23,6 +25,11 @@ impl History {
         };
         let count = self.moves.get(&(size, allocated));
         count.is_some_and(|&count| count >= most)
+    }
+
+    /// Whether any of the latest misses was part of a loop.
+    pub(crate) fn is_looping(&self) -> bool {
+        self.looping > 0
     }
 
     /// Whether to skip a page's last few bytes, so that a long run of blocks that are whole pages
@@ -44,6 +51,10 @@ impl History {
             }
             let count = self.moves.entry((size, allocated)).or_default();
             *count = count.saturating_add(1);
+            self.looping = match *count >= MAX_REPEATS {
+                true => LOOP_MEMORY,
+                false => self.looping.saturating_sub(1),
+            };
         }
     }
 }

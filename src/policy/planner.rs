@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::growth::{self, Budget, Filling};
+use super::sizes::{Rounding, pages_to_release};
 use super::tuning::{MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, WORTH_CONTINUING_SHARE};
 use super::view::{IdlePage, View};
 use super::windows::{self, Need};
@@ -116,7 +117,12 @@ pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Optio
                     let in_place = vec![(index, idle[index].home.start)];
                     Some(PagePlan::new(in_place, 0, Filling::default()))
                 }
-                None => PagePlan::one_new_page(0, size.next_multiple_of(granule), budget?),
+                None => {
+                    let (size, budget) = (size.next_multiple_of(granule), budget?);
+                    let traded = pages_to_release(idle, budget.to_trade_for(size), Rounding::Up);
+                    let plan = PagePlan::one_new_page(0, size, budget)?;
+                    Some(PagePlan { traded, ..plan })
+                }
             }
         }
         Goal::GuardedPage(size) => {

@@ -16,8 +16,12 @@ pub(crate) const PAGES_PER_POOL: u64 = 64;
 pub(crate) const PAGES_PER_ROOM: u64 = 256;
 /// Pages halve for each percent of the pool that is stranded on them, up to this often.
 pub(crate) const MAX_HALVINGS: u64 = 3;
-/// Large pages pay off only by moving. For plain growth, they get this share of the size that the
-/// four above allow.
+/// A loop that the slack does not settle moves pages for ever, so its pages are this many times larger.
+pub(crate) const LOOP_PAGE_FACTOR: u64 = 2;
+/// And they halve only for each of this many percent, which the loop's slack pays for.
+pub(crate) const LOOP_PERCENT_PER_HALVING: u64 = 4;
+/// Large pages pay off only by moving. For plain growth, they get this share of the size that those
+/// above allow.
 pub(crate) const UNPROVEN_PAGE_SHARE: u64 = 2;
 /// So many small pages are worth trading for one large one, which then moves with one call.
 pub(crate) const WORTH_TRADING: u64 = 4;
@@ -32,10 +36,16 @@ pub(crate) const MAX_WAKE_PAGE: u64 = 64 * MIB;
 
 /// A pool may always grow this far past its peak: to save less, moving pages is not worth its calls.
 pub(crate) const MIN_SLACK: u64 = 16 * MIB;
-/// A miss that has moved pages this often is part of a loop, and grows the pool instead.
+/// A miss that has moved pages this often is part of a loop, and may grow the pool instead.
 pub(crate) const MAX_REPEATS: u8 = 6;
 /// The same where streams share the pool. There growth tends towards a whole cache for each.
 pub(crate) const MAX_SHARED_REPEATS: u8 = 48;
+/// A loop may grow a pool this share past its peak, which leaves it under 1.10 times its live bytes.
+pub(crate) const LOOP_SLACK_SHARE: u64 = 12;
+/// The same where pages cannot move. Beyond that, idle ones are traded for one that fits.
+pub(crate) const UNMOVABLE_SLACK_SHARE: u64 = 4;
+/// A pool counts as looping until this many misses have moved pages with no loop among them.
+pub(crate) const LOOP_MEMORY: u32 = 256;
 /// How many different misses are remembered, which bounds the memory that this takes.
 pub(crate) const REMEMBERED_MISSES: usize = 4096;
 /// After this many bytes of equal blocks, skipping part of a granule to align them wastes under 1%.
@@ -45,6 +55,8 @@ pub(crate) const LONG_RUN: u64 = 256 * MIB;
 
 /// Earlier homes that stay mapped. More would swell the driver's tables and slow down each miss.
 pub(crate) const MAX_ALIASES: usize = 16;
+/// A loop needs one for each of its blocks that a page serves, or it never stops calling the driver.
+pub(crate) const MAX_LOOP_ALIASES: usize = 64;
 /// Aliases are given up once less than this share of the addresses is unmapped.
 pub(crate) const SCARCE_ADDRESSES: u64 = 2;
 /// A block at new addresses leaves this share of all addresses for the block below to grow into.

@@ -11,6 +11,7 @@ mod context_guard;
 mod contexts;
 mod driver_blocks;
 mod driver_pools;
+mod event_order;
 mod events;
 mod gpus;
 mod graph_pool;
@@ -39,6 +40,7 @@ pub(crate) use context_guard::ContextGuard;
 use contexts::Contexts;
 use driver_blocks::DriverBlocks;
 use driver_pools::DriverPools;
+use event_order::EventOrder;
 use events::Events;
 pub(crate) use gpus::{Gpu, Gpus};
 use graph_pool::GraphPool;
@@ -67,6 +69,7 @@ pub(crate) struct Runtime {
     streams: Streams,
     captures: CaptureList,
     events: Events,
+    event_order: EventOrder,
     driver_pools: DriverPools,
     driver_blocks: DriverBlocks,
     arena_blocks: ArenaBlocks,
@@ -103,6 +106,7 @@ impl Runtime {
                 streams: Streams::new(&generation),
                 captures: CaptureList::new(&generation),
                 events: Events::new(),
+                event_order: EventOrder::new(),
                 driver_pools: DriverPools::new(&generation),
                 driver_blocks: DriverBlocks::new(),
                 arena_blocks: ArenaBlocks::new(),

@@ -42,11 +42,13 @@ fn a_loop_that_must_move_pages_stops_calling_the_driver() {
             rig.free(rig.allocate(350 * MIB));
             kept.into_iter().for_each(|block| rig.free(block));
         };
-        (0..10).for_each(|_| step());
+        (0..20).for_each(|_| step());
         let calls = rig.sim.memory_calls();
         (0..50).for_each(|_| step());
         assert_eq!(rig.sim.memory_calls(), calls);
-        assert!(rig.device.stats().reuse.pages_moved > 0);
+        let stats = rig.device.stats();
+        assert!(stats.reuse.pages_moved > 0);
+        assert!(stats.reserved.peak <= stats.allocated.peak * 11 / 10);
     });
 }
 

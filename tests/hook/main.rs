@@ -13,6 +13,7 @@ mod endings;
 mod events;
 mod faults;
 mod fixed_arena;
+mod footprint;
 mod graph_pool;
 mod idle_release;
 mod limits;

@@ -62,6 +62,25 @@ impl Rig {
         CudaContext::new(0).unwrap()
     }
 
+    pub fn stream(&self) -> Stream {
+        self.cuda.create_stream().unwrap()
+    }
+
+    /// Uses `bytes` on `stream`, frees them, and waits.
+    pub fn step(&self, stream: Stream, bytes: u64) {
+        self.use_and_free(stream, bytes);
+        self.cuda.synchronize(stream).unwrap();
+    }
+
+    pub fn use_and_free(&self, stream: Stream, bytes: u64) {
+        let block = self.allocate_on(stream, bytes);
+        self.cuda.free_async(block, stream).unwrap();
+    }
+
+    pub fn reported_free(&self) -> u64 {
+        self.cuda.memory_info().unwrap().0
+    }
+
     /// A block on [`OWN`], with a kernel queued on it.
     #[track_caller]
     pub fn allocate(&self, bytes: u64) -> u64 {

@@ -1,11 +1,17 @@
-//! The calls on the program's events. They do more than hand on only if events are recycled.
+//! The calls on the program's events.
 
 use cudarc::driver::sys::CUevent_flags;
 
 use crate::backend::Outcome;
+use crate::backend::cuda::NamedStream;
+use crate::order::Work;
 use crate::runtime::{Runtime, serving};
 
 const RECYCLABLE: u32 = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+
+fn served() -> Option<&'static Runtime> {
+    serving().and(Runtime::if_open())
+}
 
 fn recycling() -> Option<&'static Runtime> {
     serving().filter(|gpus| gpus.config().recycle_events)?;
@@ -31,14 +37,46 @@ pub(crate) fn create(flags: u32, call: impl FnOnce() -> Outcome<usize>) -> Outco
 
 /// Makes `call`, which destroys `event`, unless that can serve again.
 pub(crate) fn destroy(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    served().inspect(|runtime| runtime.event_order.set(event, None));
     match recycling().is_some_and(|runtime| runtime.events.keep(event)) {
         true => Ok(()),
         false => call(),
     }
 }
 
-/// Makes `call`, which records `event`.
-pub(crate) fn record(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+/// Makes `call`, which records `event` on `stream`, or on a whole context.
+pub(crate) fn record(
+    event: usize,
+    stream: Option<NamedStream>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let Some(runtime) = served() else {
+        return call();
+    };
     recycling().inspect(|runtime| runtime.events.note_recorded(event));
-    call()
+    // Before the call, since another thread may fence the stream after it.
+    let behind = stream.and_then(|stream| {
+        let work = Work::fenced_on(&runtime.stream(stream).ok()??.timeline)?;
+        // A captured record orders only the nodes of a graph.
+        (!stream.is_capturing(&runtime.driver)).then_some(work)
+    });
+    call().inspect(|()| runtime.event_order.set(event, behind))
+}
+
+/// Makes `call`, which has `stream` wait for `event`. With `flags`, that is a node of a graph.
+pub(crate) fn wait(
+    stream: NamedStream,
+    event: usize,
+    flags: u32,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let runtime = served().filter(|_| flags == 0);
+    let behind = runtime.and_then(|runtime| runtime.event_order.get(event));
+    call()?;
+    if let Some((runtime, work)) = runtime.zip(behind)
+        && let Ok(Some(follower)) = runtime.stream(stream)
+    {
+        work.note_follower(&follower.timeline);
+    }
+    Ok(())
 }
