@@ -108,6 +108,14 @@ pub(crate) enum FenceMode {
     MayStall,
 }
 
+/// The legacy stream and the blocking streams of a context each wait for the other's earlier work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ordering {
+    Legacy,
+    Blocking,
+    Apart,
+}
+
 /// A queue of work. Any thread may call these.
 pub(crate) trait Stream: Send + Sync {
     /// A fence behind all work queued so far, unless none can be made just now.
@@ -120,6 +128,11 @@ pub(crate) trait Stream: Send + Sync {
     /// disturbing other streams.
     fn is_default(&self) -> bool {
         false
+    }
+
+    /// How it is ordered with the other streams of its context.
+    fn ordering(&self) -> Ordering {
+        Ordering::Apart
     }
 
     /// The id of its context, if a wait for that context waits for it too.

@@ -80,7 +80,7 @@ impl Copies {
 /// The stream with this handle, of whichever thread.
 fn unnamed(context: Arc<Context>, handle: usize) -> Arc<Timeline> {
     // SAFETY: it is abandoned at once, so the handle is never used.
-    let timeline = Timeline::new(unsafe { cuda::CudaStream::new(context, handle) });
+    let timeline = Timeline::new(unsafe { cuda::CudaStream::new(context, handle, false) });
     timeline.abandon();
     timeline
 }

@@ -52,15 +52,13 @@ impl Miss<'_> {
     /// for this stream. Without a `wait` to try on the last rung, the climb ends there.
     fn ladder(&self, wait: Option<Wait>) -> Rung {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
-        let search = || found(lanes.search(lane, lane.lock(), request, request.zone()));
         if self.card.has_guard_pages {
             self.guarded_page()?;
             return self.trim_or_give_up(wait);
         }
 
         // 1. The lane's own blocks, with those whose other users have finished.
-        lane.reclaim_for_own_use();
-        search()?;
+        self.own_blocks()?;
 
         // 2. Finished idle pages that lie in a row already.
         let mut gatherer = Gatherer::new(self.card, lane);
@@ -70,29 +68,44 @@ impl Miss<'_> {
         tried(gatherer.prepare(request.size()).map(|()| None))?;
         tried(gatherer.gather(request, Reach::AboveHeadroom))?;
 
-        if self.card.properties().can_map() {
-            // Pages that were freed on other streams go to their lanes, where rungs 4 and 6 look.
-            lanes.pass_waiting_pages_on(lane);
-        }
-        loop {
-            // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
-            search()?;
-            tried(gatherer.gather(request, Reach::WholeCard))?;
-            found(lanes.borrow(lane, request, false))?;
+        // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
+        self.without_waiting(&mut gatherer)?;
+        drop(gatherer);
 
-            // 5. The lane's own blocks that other streams have freed, behind a wait on the device.
-            if !(self.is_worth_waiting_for_own() && lane.reclaim_by_waiting(request.size())) {
-                break;
-            }
+        // 5. Blocks that the driver would call free, behind a wait on the host for possible users.
+        self.card.supply.settle_possible_users(Some(lane));
+        let mut gatherer = Gatherer::new(self.card, lane);
+        self.without_waiting(&mut gatherer)?;
+
+        // 6. The lane's own blocks that other streams have freed, behind a wait on the device.
+        while self.is_worth_waiting_for_own() && lane.reclaim_by_waiting(request.size()) {
+            self.without_waiting(&mut gatherer)?;
         }
 
-        // 6. Other lanes' pages and blocks, behind a wait on the device.
+        // 7. Other lanes' pages and blocks, behind a wait on the device.
         tried(gatherer.gather(request, Reach::Unfinished))?;
         found(lanes.borrow(lane, request, true))?;
         drop(gatherer);
 
-        // 7. Release every idle page, at last behind a wait on the host, and climb again.
+        // 8. Release every idle page, at last behind a wait on the host, and climb again.
         self.trim_or_give_up(wait)
+    }
+
+    fn own_blocks(&self) -> Rung {
+        let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
+        lane.reclaim_for_own_use();
+        found(lanes.search(lane, lane.lock(), request, request.zone()))
+    }
+
+    fn without_waiting(&self, gatherer: &mut Gatherer<'_>) -> Rung {
+        let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
+        if self.card.properties().can_map() {
+            // Pages that were freed on other streams go to their lanes, where later rungs look.
+            lanes.pass_waiting_pages_on(lane);
+        }
+        self.own_blocks()?;
+        tried(gatherer.gather(request, Reach::WholeCard))?;
+        found(lanes.borrow(lane, request, false))
     }
 
     fn guarded_page(&self) -> Rung {

@@ -241,12 +241,17 @@ impl Card {
         chores.is_some()
     }
 
-    /// Frees any block of the card, even one that is asleep. It is reused only behind the work of
-    /// `users` and of the stream that allocated it. Returns `false` if no live block starts there.
-    pub(crate) fn free(&self, address: u64, users: &[Arc<Timeline>]) -> bool {
+    /// Frees any block of the card, even one that is asleep. See [`Lanes::free`]. Returns `false` if
+    /// no live block starts there.
+    pub(crate) fn free(
+        &self,
+        address: u64,
+        users: &[Arc<Timeline>],
+        guessed: &[Arc<Timeline>],
+    ) -> bool {
         let free_awake = || {
             let lane = self.lanes().lane_at(address)?;
-            let chores = self.lanes().free(&lane, address, users)?;
+            let chores = self.lanes().free(&lane, address, users, guessed)?;
             self.do_chores(&lane, chores);
             Some(())
         };

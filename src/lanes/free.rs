@@ -31,13 +31,15 @@ impl Lanes {
         Some(if is_due { Chores::Due } else { Chores::NotDue })
     }
 
-    /// Frees any block of `lane`. It is reused only behind the work of `users` and of the stream
-    /// that allocated it. `None`, with nothing changed, if no live block starts there.
+    /// Frees any block of `lane`. It is reused only behind the work of `users`. The `guessed` ones and
+    /// the stream that allocated it are its possible users.
+    /// `None`, with nothing changed, if no live block starts there.
     pub(crate) fn free(
         &self,
         lane: &Lane,
         address: u64,
         users: &[Arc<Timeline>],
+        guessed: &[Arc<Timeline>],
     ) -> Option<Chores> {
         let uses: Vec<_> = users.iter().map(Work::queued_on).collect();
         let mut state = lane.lock();
@@ -47,16 +49,20 @@ impl Lanes {
             None => state.end_loan(address)?,
         };
         let is_user = |stream| uses.iter().any(|work| work.is_on(stream));
-        let allocator = (!is_user(&allocator)).then(|| Work::queued_on(&allocator));
+        let is_ordered =
+            |stream| is_user(stream) || users.iter().any(|user| user.is_always_behind(stream));
+        let possible = guessed.iter().chain([&allocator]);
+        let possible = possible.filter(|&stream| !is_ordered(stream));
+        let possible: Vec<_> = possible.map(Work::queued_on).collect();
         let (is_on_own_stream, freer) = (is_user(&own), users.first().map(|user| user.id()));
 
-        let all = || uses.iter().chain(&allocator);
+        let all = || uses.iter().chain(&possible);
         let can_be_reused_now = is_on_own_stream && all().all(|work| work.is_on(&own));
         let is_due = if !can_be_reused_now && Safeguard::FreeingStream.is_on() {
             let is_due = self.record_free(lane, state, block, freer, |state, block| {
-                state.make_free_after(block, &uses, allocator.clone());
+                state.make_free_after(block, &uses, &possible);
             });
-            users.iter().for_each(|user| user.fence_after_free());
+            (users.iter().chain(guessed)).for_each(|user| user.fence_after_free());
             all().for_each(|work| _ = work.poll());
             is_due
         } else {

@@ -35,15 +35,15 @@ struct Waiting {
     block: Held,
     /// The work of the streams that freed it.
     users: Vec<Work>,
-    /// That of the stream that allocated it, if that is another. The driver would not wait for it.
+    /// That of streams which the driver would not wait for, such as the one that allocated it.
     /// tallow does, because candle frees on the stream of whichever thread drops a tensor, and
     /// orders nothing. But no stream is made to wait for it, and it is given up once it is stuck.
-    allocator: Option<Work>,
+    possible_users: Vec<Work>,
 }
 
 impl Waiting {
     fn work(&self) -> impl Iterator<Item = &Work> {
-        self.users.iter().chain(&self.allocator)
+        self.users.iter().chain(&self.possible_users)
     }
 }
 
@@ -242,13 +242,12 @@ impl LaneState {
         self.heap.release(block, self.latest_free);
     }
 
-    /// Keeps `block` out of use until the work of its `users` and its `allocator` is over.
-    pub(super) fn make_free_after(&mut self, block: Held, users: &[Work], allocator: Option<Work>) {
-        let users = users.to_vec();
+    /// Keeps `block` out of use until the work of all its users is over.
+    pub(super) fn make_free_after(&mut self, block: Held, users: &[Work], possible: &[Work]) {
         self.waiting.push(Waiting {
             block,
-            users,
-            allocator,
+            users: users.to_vec(),
+            possible_users: possible.to_vec(),
         });
     }
 }
@@ -277,7 +276,7 @@ impl LaneState {
         let is_behind = |work: &Work| work.is_finished() || work.is_on(&self.stream);
         let can_be_awaited = |waiting: &&Waiting| {
             (waiting.users.iter()).all(|work| is_behind(work) || work.stream().is_real())
-                && waiting.allocator.iter().all(is_behind)
+                && waiting.possible_users.iter().all(is_behind)
         };
         let candidates = || self.waiting.iter().filter(can_be_awaited);
         let whole = candidates().find(|waiting| size(waiting) >= bytes);
@@ -291,7 +290,7 @@ impl LaneState {
     }
 
     /// Frees those that no other stream uses any more, and that need not wait for the lane's own as
-    /// their allocator beyond `epoch`.
+    /// a possible user beyond `epoch`.
     pub(super) fn reclaim_finished(&mut self, epoch: u64) {
         for waiting in self.take_ready(&[Work::new(&self.stream, epoch)]) {
             let epochs = waiting.work().map(|work| self.epoch_of(work));
@@ -315,18 +314,26 @@ impl LaneState {
         let is_over = |work: &Work| work.is_finished() || ordered.iter().any(|o| o.covers(work));
         let is_ready = |one: &mut Waiting| {
             let mut others = one.users.iter().filter(|work| !work.is_on(&self.stream));
-            others.all(is_over) && one.allocator.iter().all(is_over)
+            others.all(is_over) && one.possible_users.iter().all(is_over)
         };
         self.waiting.extract_if(.., is_ready).collect()
     }
 
-    /// Has the blocks whose allocators' work is among `stuck` wait only for the streams that freed
-    /// them, as the driver's would.
-    pub(crate) fn give_up_on_allocators(&mut self, stuck: &[Work]) {
-        for waiting in &mut self.waiting {
-            (waiting.allocator).take_if(|work| stuck.iter().any(|one| one.covers(work)));
+    /// Keeps and returns the possible users that are worth a wait on a full card. After a plain free, for which the
+    /// program must have waited itself, a default stream is not: its fence could stall others.
+    pub(crate) fn sift_possible_users(&mut self) -> Vec<Work> {
+        for waiting in self.waiting.iter_mut().filter(|one| one.users.is_empty()) {
+            (waiting.possible_users).retain(|work| !work.stream().is_default());
         }
-        // After a plain free, that leaves no work to poll.
+        Work::merge(self.waiting.iter().flat_map(|one| &one.possible_users))
+    }
+
+    /// Has the blocks wait only for the streams that freed them, as the driver's would, and no
+    /// longer for the possible users among `stuck`.
+    pub(crate) fn give_up_on(&mut self, stuck: &[Work]) {
+        for waiting in &mut self.waiting {
+            (waiting.possible_users).retain(|work| !stuck.iter().any(|one| one.covers(work)));
+        }
         self.reclaim_finished(0);
     }
 
@@ -343,7 +350,7 @@ impl LaneState {
                 (Some(pages), [user])
                     if user.stream().is_real()
                         && !user.is_on(&self.stream)
-                        && waiting.allocator.iter().all(Work::is_finished) =>
+                        && waiting.possible_users.iter().all(Work::is_finished) =>
                 {
                     (pages, user.clone())
                 }
@@ -355,12 +362,12 @@ impl LaneState {
             let mut middle = waiting.block;
             if block.start < pages.start {
                 let (lower, rest) = self.heap.split(middle, pages.start);
-                self.make_free_after(lower, slice::from_ref(&user), None);
+                self.make_free_after(lower, slice::from_ref(&user), &[]);
                 middle = rest;
             }
             if pages.end < block.end {
                 let (rest, upper) = self.heap.split(middle, pages.end);
-                self.make_free_after(upper, slice::from_ref(&user), None);
+                self.make_free_after(upper, slice::from_ref(&user), &[]);
                 middle = rest;
             }
             self.heap.release(middle, 0);

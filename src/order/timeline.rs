@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use crate::backend::{Fence, FenceMode, Outcome, Status, Stream};
+use crate::backend::{Fence, FenceMode, Ordering, Outcome, Status, Stream};
 use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use crate::sync::{Mutex, Rank};
@@ -109,6 +109,16 @@ impl Timeline {
     /// See [`Stream::context`].
     pub(crate) fn context(&self) -> Option<u64> {
         self.stream.as_ref()?.context()
+    }
+
+    /// Whether the driver orders its work behind the earlier work of `other` unasked.
+    pub(crate) fn is_always_behind(&self, other: &Self) -> bool {
+        use Ordering::{Blocking, Legacy};
+        let orderings = [self, other].map(|one| Some(one.stream.as_ref()?.ordering()));
+        matches!(
+            orderings,
+            [Some(Legacy), Some(Blocking)] | [Some(Blocking), Some(Legacy)]
+        ) && self.context() == other.context()
     }
 
     /// Ends the current epoch with a fence, if one can be made. Only for use in a call of the

@@ -57,7 +57,7 @@ impl ContextGuard {
             && let Some(request) = Request::new(bytes, 0)
             && let Ok(block) = card.allocate(&card.lanes().open(pool, &stream.timeline), request)
         {
-            card.free(block, &[stream.timeline]);
+            card.free(block, &[stream.timeline], &[]);
         }
     }
 }

@@ -11,9 +11,10 @@ use cudarc::driver::CudaContext;
 
 use super::streams::KnownStream;
 use super::{Runtime, guard_against_fork, serving};
-use crate::backend::cuda::{Context, NamedStream};
+use crate::backend::cuda::{Context, NamedStream, capture};
 use crate::backend::{Outcome, Status};
 use crate::order::{Timeline, Wait};
+use crate::safeguard::Safeguard;
 
 impl Runtime {
     /// The thread's current context, unless there is none or it was destroyed.
@@ -48,7 +49,9 @@ impl Runtime {
     pub(super) fn stream(&'static self, stream: NamedStream) -> Outcome<Option<KnownStream>> {
         if !stream.is_default() {
             let known = self.streams.created(stream.handle());
-            return Ok(known.filter(|known| self.is_alive(&known.context)));
+            return Ok(
+                known.filter(|known| self.is_alive(&known.context) && self.is_still(stream, known))
+            );
         }
         let context = self.current_context()?;
         Ok(context.and_then(|context| self.streams.find_in(&context, stream.handle())))
@@ -57,7 +60,7 @@ impl Runtime {
     /// The streams whose work a free on `stream` must wait for, when the block is on `device`.
     ///
     /// By the driver's rules that is one stream. But candle frees on a default stream whichever
-    /// context is current, or none, so this thread's default stream on `device` counts too.
+    /// context is current, or none, so this thread's default stream on `device` counts too, after it.
     pub(super) fn users(
         &'static self,
         stream: NamedStream,
@@ -72,7 +75,7 @@ impl Runtime {
             let known = self.streams.find_in(context, stream.handle());
             let for_this_call = || {
                 // SAFETY: the handle is valid during this call, and is closed within it.
-                let timeline = unsafe { KnownStream::new(context, stream.handle()) }.timeline;
+                let timeline = unsafe { KnownStream::new(context, stream.handle(), None) }.timeline;
                 timeline.close();
                 timeline
             };
@@ -109,6 +112,19 @@ impl Runtime {
         for context in self.contexts.matching(is_in_doubt) {
             self.is_alive(&context);
         }
+    }
+
+    /// If not, `known` was destroyed out of tallow's sight, and is forgotten.
+    fn is_still(&self, stream: NamedStream, known: &KnownStream) -> bool {
+        let is_captured = capture::may_be_under_way() && stream.is_capturing(&self.driver);
+        let is_another = !is_captured
+            && Safeguard::RecycledHandle.is_on()
+            && stream.id(&self.driver).is_ok_and(|id| Some(id) != known.id);
+        if is_another {
+            self.streams.remove(stream.handle());
+            known.timeline.abandon();
+        }
+        !is_another
     }
 
     fn is_alive(&self, context: &Context) -> bool {

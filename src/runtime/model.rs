@@ -100,7 +100,7 @@ fn a_full_card_ends_the_quarantine_whichever_thread_has_freed() {
                 // Another thread may take the memory that this one has released.
                 if let Ok(address) = card.allocate(&lane, Request::new(4 * UNIT, 0).unwrap()) {
                     let user = quarantine.admit(card, 4 * UNIT, Size::bytes(u64::MAX));
-                    assert!(card.free(address, &[Arc::clone(&stream), user]));
+                    assert!(card.free(address, &[Arc::clone(&stream), user], &[]));
                 }
             }
         };

@@ -60,7 +60,7 @@ impl PinnedCard {
     pub(crate) fn free(&self, address: u64, users: &[Arc<Timeline>]) {
         let was_live = match users {
             [] => self.card.try_free(&self.lane, address),
-            _ => self.card.free(address, users),
+            _ => self.card.free(address, users, &[]),
         };
         debug_assert!(was_live, "no live block starts at {address:#x}");
         self.card.after_wait();

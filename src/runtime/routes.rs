@@ -1,6 +1,6 @@
 //! Each thread's memory of which lane serves which stream, so that a hit takes no shared lock.
 //!
-//! A hit still asks the driver for the current context, and whether its stream is capturing.
+//! A hit still asks the driver whether its stream is capturing, and for one id.
 //! A route is drawn from state that is [watched](super::watched), so any change there voids it.
 
 use std::cell::RefCell;
@@ -19,6 +19,7 @@ thread_local! {
         RefCell::new(Routes {
             runtime: None,
             generation: 0,
+ may_be_capturing: true,
             routes: Vec::new(),
             pools: BTreeMap::new(),
         })
@@ -29,6 +30,8 @@ struct Routes {
     runtime: Option<&'static Runtime>,
     /// The runtime's, when the routes were made.
     generation: u64,
+    /// Streams must be asked whether they are capturing.
+    may_be_capturing: bool,
     /// Those that serve new blocks come first.
     routes: Vec<Route>,
     /// The pool that the thread has chosen for each device.
@@ -44,8 +47,6 @@ pub(crate) struct Route {
     choice: Option<u64>,
     /// That is still the thread's choice. If not, the route serves only frees.
     is_chosen: bool,
-    /// The stream must be asked whether it is capturing.
-    may_be_capturing: bool,
     /// The debug mode has to see every call, so there no route makes hits.
     allows_hits: bool,
     /// The label of the device-wide scope, or 0.
@@ -74,12 +75,6 @@ impl Route {
         scopes::label_or(self.device_label)
     }
 
-    /// `stream` must be the route's.
-    #[inline]
-    pub(super) fn is_capturing(&self, driver: &Driver, stream: NamedStream) -> bool {
-        self.may_be_capturing && stream.is_capturing(driver)
-    }
-
     fn open(self) -> Option<OpenRoute> {
         let pool = match &self.pool {
             Some(pool) => Some(pool.upgrade()?),
@@ -89,23 +84,24 @@ impl Route {
     }
 }
 
-/// A stream's handle, and the id of the current context. A default stream's handle means nothing
-/// without that, and any other may mean a new stream after a reset that tallow has not seen.
+/// A stream's handle, and what tells its meanings apart: the id of the current context for a default
+/// stream, and its own for a created one, which may have been replaced out of tallow's sight.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Key {
     stream: usize,
-    context: u64,
+    id: u64,
 }
 
 impl Key {
+    /// `stream` must not be capturing.
     #[inline]
     fn new(driver: &Driver, stream: NamedStream) -> Option<Self> {
-        let context = match driver.current_context_id() {
-            Err(_) if !stream.is_default() => u64::MAX,
-            id => id.ok()?,
+        let id = match stream.is_default() {
+            true => driver.current_context_id(),
+            false => stream.id(driver),
         };
-        let stream = stream.handle();
-        Some(Self { stream, context })
+        let (stream, id) = (stream.handle(), id.ok()?);
+        Some(Self { stream, id })
     }
 }
 
@@ -115,30 +111,26 @@ pub(super) fn try_allocate<T>(
     stream: NamedStream,
     hit: impl FnOnce(&Route) -> Option<T>,
 ) -> Option<T> {
-    with_known(stream, move |driver, routes, key| {
+    with_known(stream, move |routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
-        let can_hit = route.is_chosen & route.allows_hits && !route.is_capturing(driver, stream);
-        can_hit.then(|| hit(route))?
+        (route.is_chosen & route.allows_hits).then(|| hit(route))?
     })
 }
 
 /// Runs `hit` on each of the thread's known routes for `stream`, until it succeeds.
 #[inline(always)]
 pub(super) fn try_free(stream: NamedStream, hit: impl Fn(&Route) -> bool) -> bool {
-    let freed = with_known(stream, move |driver, routes, key| {
+    let freed = with_known(stream, move |routes, key| {
         let mut routes = routes.iter().filter(|route| route.key == key);
         let first = routes.next()?;
-        let can_hit = first.allows_hits && !first.is_capturing(driver, stream);
-        (can_hit && (hit(first) || routes.any(&hit))).then_some(())
+        (first.allows_hits && (hit(first) || routes.any(&hit))).then_some(())
     });
     freed.is_some()
 }
 
+/// Runs `call` on the thread's routes, unless they are void or `stream` is capturing.
 #[inline(always)]
-fn with_known<T>(
-    stream: NamedStream,
-    call: impl FnOnce(&Driver, &[Route], Key) -> Option<T>,
-) -> Option<T> {
+fn with_known<T>(stream: NamedStream, call: impl FnOnce(&[Route], Key) -> Option<T>) -> Option<T> {
     let result = ROUTES.try_with(
         #[inline(always)]
         move |known| {
@@ -148,7 +140,14 @@ fn with_known<T>(
                 return None;
             }
             let driver = &runtime.driver;
-            call(driver, &known.routes, Key::new(driver, stream)?)
+            let must_ask = known.may_be_capturing & (stream != NamedStream::LEGACY);
+            let is_known =
+                || (known.routes.iter()).any(|route| route.key.stream == stream.handle());
+            // A stream that tallow does not serve may be capturing whatever the settings say.
+            if (must_ask && stream.is_capturing(driver)) || (!must_ask && !is_known()) {
+                return None;
+            }
+            call(&known.routes, Key::new(driver, stream)?)
         },
     );
     result.ok()?
@@ -156,7 +155,7 @@ fn with_known<T>(
 
 /// The route for new blocks on `stream`, unless the driver is to serve it.
 pub(crate) fn find(stream: NamedStream) -> Option<OpenRoute> {
-    let known = with_known(stream, |_, routes, key| {
+    let known = with_known(stream, |routes, key| {
         let is_it = |route: &&Route| route.key == key && route.is_chosen;
         routes.iter().find(is_it).cloned()
     });
@@ -168,8 +167,12 @@ fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> 
     runtime.stream(stream).ok()??;
     // Whatever changes from here on voids the route.
     let generation = runtime.generation.now();
-    let key = Key::new(&runtime.driver, stream)?;
+    let may_be_capturing = capture::may_be_under_way();
     let known = runtime.stream(stream).ok()??;
+    let key = Key {
+        stream: stream.handle(),
+        id: known.id.unwrap_or(known.context.id()),
+    };
     let device = known.context.device();
     runtime.driver_pools.uses_default(device).then_some(())?;
     let gpu = gpus.open(device).ok()?;
@@ -184,7 +187,6 @@ fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> 
         lane: card.lanes().open(pool, &known.timeline),
         choice,
         is_chosen: true,
-        may_be_capturing: stream != NamedStream::LEGACY && capture::may_be_under_way(),
         allows_hits: !gpus.config().is_debugging(),
         device_label,
         pool: open.as_ref().map(Arc::downgrade),
@@ -193,7 +195,7 @@ fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> 
         if std::mem::replace(&mut known.generation, generation) != generation {
             known.routes.clear();
         }
-        known.runtime = Some(runtime);
+        (known.runtime, known.may_be_capturing) = (Some(runtime), may_be_capturing);
         let is_replaced = |old: &Route| (old.key, old.choice) == (key, choice);
         (known.routes).retain(|old| !is_replaced(old) && !old.lane.pool().is_retired());
         known.routes.insert(0, route.clone());

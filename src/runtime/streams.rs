@@ -1,7 +1,7 @@
 //! Which stream a handle means.
 //!
 //! The driver gives a destroyed stream's handle to the next new one, so tallow serves only the
-//! streams whose ends it will see: the default ones, and those whose creation it saw.
+//! default streams and those whose creation it saw, and checks the id of a created one at each use.
 
 #![allow(unsafe_code)]
 
@@ -29,17 +29,33 @@ enum Key {
 pub(crate) struct KnownStream {
     pub(crate) context: Arc<Context>,
     pub(crate) timeline: Arc<Timeline>,
+    /// The driver's id of a created stream.
+    pub(super) id: Option<u64>,
+}
+
+/// What tallow learns of a stream as it is created.
+#[derive(Clone, Copy)]
+pub(super) struct Created {
+    pub(super) id: u64,
+    pub(super) is_blocking: bool,
 }
 
 impl KnownStream {
     /// # Safety
     ///
     /// `handle` must be a stream of `context` until the timeline is closed or the context ends.
-    pub(super) unsafe fn new(context: &Arc<Context>, handle: usize) -> Self {
+    pub(super) unsafe fn new(
+        context: &Arc<Context>,
+        handle: usize,
+        created: Option<Created>,
+    ) -> Self {
+        let is_blocking = created.is_some_and(|created| created.is_blocking);
+        // SAFETY: the caller vouches for the handle.
+        let stream = unsafe { CudaStream::new(Arc::clone(context), handle, is_blocking) };
         Self {
             context: Arc::clone(context),
-            // SAFETY: the caller vouches for the handle.
-            timeline: Timeline::new(unsafe { CudaStream::new(Arc::clone(context), handle) }),
+            timeline: Timeline::new(stream),
+            id: created.map(|created| created.id),
         }
     }
 }
@@ -76,7 +92,7 @@ impl Streams {
         };
         let known = self.0.read().get(&key).cloned();
         // SAFETY: a default stream lives as long as its context, or is closed with its thread.
-        let new = || unsafe { KnownStream::new(context, handle) };
+        let new = || unsafe { KnownStream::new(context, handle, None) };
         known.or_else(|| {
             Some(
                 self.0
@@ -85,19 +101,19 @@ impl Streams {
         })
     }
 
-    /// Follows a new stream, if its `context` is known.
+    /// Follows a new stream, if its context and its id are known.
     ///
     /// # Safety
     ///
     /// `handle` must be a stream of `context` until [`Self::remove`] or the context's end.
-    pub(super) unsafe fn add(&self, handle: usize, context: Option<&Arc<Context>>) {
+    pub(super) unsafe fn add(&self, handle: usize, facts: Option<(Arc<Context>, Created)>) {
         if !Safeguard::RecycledHandle.is_on() && self.created(handle).is_some() {
             return;
         }
-        let stale = self.0.update(|all| match context {
+        let stale = self.0.update(|all| match facts {
             // SAFETY: the caller vouches for the handle.
-            Some(context) => all.insert(Key::Created { handle }, unsafe {
-                KnownStream::new(context, handle)
+            Some((context, created)) => all.insert(Key::Created { handle }, unsafe {
+                KnownStream::new(&context, handle, Some(created))
             }),
             None => all.remove(&Key::Created { handle }),
         });

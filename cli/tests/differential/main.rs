@@ -12,7 +12,6 @@ mod ways;
 mod world;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Mutex;
 use std::{env, iter, thread};
 
@@ -21,7 +20,7 @@ use program::Machine;
 use runner::Runner;
 use ways::Way;
 
-const DEFAULT_SEEDS: Range<u64> = 0..200;
+const DEFAULT_SEEDS: &str = "0..200";
 
 #[test]
 fn what_is_right_on_the_driver_is_right_on_tallow() {
@@ -63,18 +62,17 @@ fn what_is_right_on_the_driver_is_right_on_tallow() {
     }
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = env::var("TALLOW_SEEDS") else {
-        return DEFAULT_SEEDS;
-    };
+fn seeds() -> impl Iterator<Item = u64> {
+    let text = env::var("TALLOW_SEEDS").unwrap_or(DEFAULT_SEEDS.into());
     let number = |text: &str| {
-        text.parse::<u64>()
-            .expect("TALLOW_SEEDS is SEED or FIRST..END")
+        let number = text.trim().parse::<u64>();
+        number.expect("TALLOW_SEEDS is a list of SEED or FIRST..END")
     };
-    match text.split_once("..") {
+    let range = |part: &str| match part.split_once("..") {
         Some((first, end)) => number(first)..number(end),
-        None => number(&text)..number(&text) + 1,
-    }
+        None => number(part)..number(part) + 1,
+    };
+    Vec::from_iter(text.split(',').flat_map(range)).into_iter()
 }
 
 #[derive(Default)]

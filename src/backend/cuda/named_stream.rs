@@ -56,6 +56,13 @@ impl NamedStream {
         unsafe { Capture::of(driver, self.0) }
     }
 
+    /// A number that no other stream ever has. Asking spoils a capture that it takes part in.
+    #[inline]
+    pub(crate) fn id(self, driver: &Driver) -> Outcome<u64> {
+        // SAFETY: the stream is valid, and the call writes only to its output.
+        output(|out| unsafe { driver.cuStreamGetId(self.0, out) })
+    }
+
     /// The handle of its context. Asking spoils a capture that it takes part in.
     pub(crate) fn context(self, driver: &Driver) -> Outcome<usize> {
         // SAFETY: the stream is valid, and the call writes only to its output.

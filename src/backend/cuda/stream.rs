@@ -9,28 +9,36 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::capture::Capturing;
 use super::{Context, LEGACY_STREAM, PER_THREAD_STREAM, capture};
-use crate::backend::{Fence, FenceMode, Outcome, Passed, Status, Stream};
+use crate::backend::{Fence, FenceMode, Ordering, Outcome, Passed, Status, Stream};
 
 pub(crate) struct CudaStream {
     context: Arc<Context>,
     handle: usize,
     /// The thread whose per-thread stream this is.
     thread: Option<u64>,
+    ordering: Ordering,
     closed: AtomicBool,
 }
 
 impl CudaStream {
-    /// The stream that `handle` means to the calling thread in `context`.
+    /// The stream that `handle` means to the calling thread in `context`. A created one that is not
+    /// known to be blocking counts as apart.
     ///
     /// # Safety
     ///
     /// `handle` must be a stream of `context` until [`Stream::close`] or the context's end.
-    pub(crate) unsafe fn new(context: Arc<Context>, handle: usize) -> Self {
+    pub(crate) unsafe fn new(context: Arc<Context>, handle: usize, is_blocking: bool) -> Self {
         Self {
+            ordering: match handle {
+                LEGACY_STREAM => Ordering::Legacy,
+                _ if is_blocking || handle == PER_THREAD_STREAM => Ordering::Blocking,
+                _ => Ordering::Apart,
+            },
             context,
             handle,
             thread: (handle == PER_THREAD_STREAM).then(this_thread),
@@ -39,8 +47,7 @@ impl CudaStream {
     }
 
     fn can_be_named(&self) -> bool {
-        !self.closed.load(Ordering::Acquire)
-            && self.thread.is_none_or(|thread| thread == this_thread())
+        !self.closed.load(Acquire) && self.thread.is_none_or(|thread| thread == this_thread())
     }
 
     /// Fails if `stream` is capturing.
@@ -125,12 +132,16 @@ impl Stream for CudaStream {
         self.handle <= PER_THREAD_STREAM
     }
 
+    fn ordering(&self) -> Ordering {
+        self.ordering
+    }
+
     fn context(&self) -> Option<u64> {
         Some(self.context.id())
     }
 
     fn close(&self) {
-        self.closed.store(true, Ordering::Release);
+        self.closed.store(true, Release);
     }
 }
 
@@ -141,7 +152,7 @@ pub(crate) fn this_thread() -> u64 {
         static NUMBER: Cell<u64> = const { Cell::new(0) };
     }
     if NUMBER.get() == 0 {
-        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        NUMBER.set(NEXT.fetch_add(1, Relaxed));
     }
     NUMBER.get()
 }

@@ -104,7 +104,7 @@ fn a_double_free_from_two_threads_succeeds_once() {
         let Block { address, units } = owner.allocate(2).unwrap();
         owner.queue.end(address, units);
         let card = world.card;
-        let theirs = thread::spawn(move || other.world.card.free(address, &[other.timeline]));
+        let theirs = thread::spawn(move || other.world.card.free(address, &[other.timeline], &[]));
         assert_ne!(card.try_free(&owner.lane, address), theirs.join().unwrap());
         world.run([]);
     });

@@ -128,7 +128,7 @@ impl User {
         let card = self.world.card;
         self.queue.end(address, units);
         let users = [Arc::clone(&self.timeline)];
-        assert!(card.try_free(&self.lane, address) || card.free(address, &users));
+        assert!(card.try_free(&self.lane, address) || card.free(address, &users, &[]));
     }
 
     /// Allocates a few blocks of any size, and frees them.

@@ -40,8 +40,8 @@ fn a_block_can_be_freed_at_any_moment_of_a_sleep_or_a_wake() {
         let blocks = blocks_at_rest(&world.user_of(&pool), [1, 2, 3]);
         let free = move |world: Arc<World>| {
             for block in blocks {
-                assert!(world.card.free(block.address, &[]));
-                assert!(!world.card.free(block.address, &[]));
+                assert!(world.card.free(block.address, &[], &[]));
+                assert!(!world.card.free(block.address, &[], &[]));
             }
         };
         let sleeper = task((Arc::clone(&world), Arc::clone(&pool)), sleep_and_wake);

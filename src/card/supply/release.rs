@@ -27,15 +27,28 @@ impl Supply {
 
     /// Trims for a call that would otherwise fail. Whatever cannot be released, it goes without.
     pub(crate) fn give_way(&self, keep: u64, wait: Wait) {
-        let lanes = self.lanes.all();
-        let so_far = lanes.iter().map(|lane| Work::end_epoch(&lane.stream()));
-        let so_far: Vec<_> = so_far.collect();
-        let has_waited = self.trim(None, keep, wait).is_ok() && wait == Wait::WhileProgressing;
-        if has_waited && self.lanes.reserved(None) > keep {
-            // What is still running is stuck, and the driver's pool would not have waited for it.
-            (lanes.iter()).for_each(|lane| lane.lock().give_up_on_allocators(&so_far));
-            let _ = self.trim(None, keep, Wait::LockOnly);
+        if wait == Wait::WhileProgressing && self.lanes.reserved(None) > keep {
+            self.settle_possible_users(None);
         }
+        let _ = self.trim(None, keep, wait);
+    }
+
+    /// Waits for the possible users of waiting blocks, or gives them up, so that there is all the
+    /// memory that the driver's pool would have. The `asker` need not wait for its own stream.
+    pub(in crate::card) fn settle_possible_users(&self, asker: Option<&Arc<Lane>>) {
+        let (lanes, mut all) = (self.lanes.all(), Vec::new());
+        for lane in lanes.iter() {
+            let (mut state, is_asker) =
+                (lane.lock(), asker.is_some_and(|one| Arc::ptr_eq(one, lane)));
+            let possible = state.sift_possible_users().into_iter();
+            all.extend(possible.filter(|work| !(is_asker && state.is_for(work.stream()))));
+        }
+        let (mut waiter, mut all) = (Waiter::new(Wait::WhileProgressing), Work::merge(&all));
+        // So that later frees are not given up with these.
+        all.iter()
+            .for_each(|work| _ = Work::end_epoch(work.stream()));
+        all.retain(|work| waiter.wait_for(work).is_ok());
+        lanes.iter().for_each(|lane| lane.lock().give_up_on(&all));
     }
 
     /// Gives up all idle pages and all aliases, so that they can be made anew as `pool` needs them.

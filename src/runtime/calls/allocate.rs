@@ -35,7 +35,9 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
     let Some((route, _open_pool)) = routes::find(stream) else {
         return by_driver();
     };
-    let is_captured = route.is_capturing(&runtime.driver, stream);
+    let is_captured = stream != NamedStream::LEGACY
+        && capture::may_be_under_way()
+        && stream.is_capturing(&runtime.driver);
     let branch = is_captured.then(|| graph_branch(runtime, stream)).flatten();
     if is_captured && branch.is_none() {
         // The block becomes a node of the graph.
@@ -144,28 +146,29 @@ pub(crate) fn free_slowly(
     if branch.is_some_and(|branch| branch.try_free(card, address)) {
         return Ok(());
     }
-    let find_users = || -> Outcome<Vec<_>> {
+    let find_users = || -> Outcome<_> {
         let mut users = freers(card.ordinal() as i32)?;
+        let guessed = users.split_off(users.len().min(1));
         if capture::may_be_under_way() && Safeguard::GraphLifetime.is_on() {
             let allocator = card.lanes().lane_at(address).map(|lane| lane.stream());
             users.extend((runtime.captures).graphs_on(&runtime.driver, stream, allocator)?);
         }
-        Ok(users)
+        Ok((users, guessed))
     };
     // Frameworks leak a block whose free has failed, so it is worth a second try.
-    let mut users = find_users().or_else(|_| find_users())?;
+    let (mut users, guessed) = find_users().or_else(|_| find_users())?;
     if gpus.config().is_debugging()
         && let Some((block, _)) = card.identify(address).filter(|(b, _)| b.address == address)
     {
         // Only if the freeing stream is the sole user, or the poison could overtake a valid use.
-        if let (Some(stream), [_]) = (stream, &users[..])
+        if let (Some(stream), [_], []) = (stream, &users[..], &guessed[..])
             && let Err(status) = poison(runtime, card, block, stream)
         {
             log::debug!("the block at {address:#x} is freed without poison: {status}");
         }
         users.push((runtime.quarantine).admit(card, block.size, gpus.config().quarantine));
     }
-    if card.free(address, &users) {
+    if card.free(address, &users, &guessed) {
         return Ok(());
     }
     log::error!("no live block starts at {address:#x}: it was freed twice, or never allocated");

@@ -109,6 +109,9 @@ pub(crate) unsafe fn copy(
         let copier = runtime.device_of(Some(stream)).ok()?;
         let is_closed = |&card: &i32| card != copier && !peers::of(card).contains(&copier);
         cards.into_iter().flatten().find(is_closed)?;
+        // The copier's context may be new, after a reset.
+        runtime.stream(stream).ok()?;
+        runtime.notice_ends(|_| true);
         let context = |address, card: Option<i32>| {
             let device = card.or_else(|| device_at(driver, address))?;
             let known = runtime.contexts.on_device(device);

@@ -2,17 +2,29 @@
 
 #![allow(unsafe_code)]
 
+use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
+
 use crate::backend::Outcome;
+use crate::backend::cuda::NamedStream;
+use crate::runtime::streams::Created;
 use crate::runtime::{Runtime, serving};
 
 /// # Safety
 ///
-/// `handle` must be that of a stream which has just been created in the current context.
-pub(crate) unsafe fn note_created(handle: usize) -> Outcome {
+/// `stream` must just have been created in the current context, with these `flags`.
+pub(crate) unsafe fn note_created(stream: NamedStream, flags: u32) -> Outcome {
     let runtime = Runtime::get()?;
     let context = runtime.current_context().ok().flatten();
-    // SAFETY: the caller vouches for the handle, and `destroy` removes it in time.
-    unsafe { runtime.streams.add(handle, context.as_ref()) };
+    let is_blocking = flags & CU_STREAM_NON_BLOCKING as u32 == 0;
+    let created = stream
+        .id(&runtime.driver)
+        .map(|id| Created { id, is_blocking });
+    // SAFETY: the caller vouches for the stream, and `destroy` removes it in time.
+    unsafe {
+        runtime
+            .streams
+            .add(stream.handle(), context.zip(created.ok()))
+    };
     Ok(())
 }
 

@@ -212,3 +212,16 @@ fn a_capture_that_ends_out_of_sight_keeps_no_later_free() {
         }
     });
 }
+
+#[test]
+fn a_stream_that_is_replaced_out_of_sight_inherits_nothing() {
+    run(card(GIB), |rig| {
+        let (stream, library) = (rig.stream(), rig.sim.cuda());
+        let block = rig.allocate_on(stream, MIB);
+        let _kernel = rig.sim.hold(stream, &[block]).unwrap();
+        rig.cuda.free_async(block, stream).unwrap();
+        library.destroy_stream(stream).unwrap();
+        assert_eq!(library.create_stream(), Ok(stream));
+        assert_ne!(rig.allocate_on(stream, MIB), block);
+    });
+}

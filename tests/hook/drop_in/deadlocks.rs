@@ -269,3 +269,47 @@ fn a_block_that_is_freed_plainly_does_not_wait_for_ever_for_its_own_stream() {
         rig.cuda.alloc(MOST).unwrap();
     });
 }
+
+#[test]
+fn a_block_that_the_driver_would_call_free_serves_before_any_stream_waits() {
+    for is_plain in [true, false] {
+        run(card(GIB).contents(false), |rig| {
+            let (owner, user, taker) = (rig.stream(), rig.stream(), rig.stream());
+            let [large, small] = [900 * MIB, 100 * MIB].map(|bytes| rig.allocate_on(owner, bytes));
+            rig.cuda.synchronize(owner).unwrap();
+            let _kernel = rig.sim.hold(owner, &[large]).unwrap();
+            rig.cuda.free_async(large, owner).unwrap();
+            match is_plain {
+                true => rig.cuda.free(small).unwrap(),
+                false => rig.cuda.free_async(small, user).unwrap(),
+            }
+            rig.allocate_on(taker, 90 * MIB);
+            assert_eq!(rig.device.stats().reuse.stream_waits, 0);
+        });
+    }
+}
+
+#[test]
+fn a_free_on_another_card_does_not_wait_for_ever_for_this_cards_default_stream() {
+    run(Settings::new().cards([GIB; 2]).contents(false), |rig| {
+        let stream = rig.stream();
+        let block = rig.allocate_on(stream, MOST);
+        rig.cuda.synchronize(stream).unwrap();
+        let _kernel = rig.sim.hold(Stream::LEGACY, &[]).unwrap();
+        rig.cuda.bind(1).unwrap();
+        rig.cuda.free_async(block, Stream::LEGACY).unwrap();
+        rig.cuda.bind(0).unwrap();
+        rig.step(stream, MOST);
+    });
+}
+
+#[test]
+fn a_legacy_block_that_a_blocking_stream_frees_needs_no_fence_on_the_legacy_stream() {
+    run(card(GIB).contents(false), |rig| {
+        let block = rig.allocate_on(Stream::LEGACY, MOST);
+        rig.free(block);
+        let _kernel = rig.sim.hold(OWN, &[]).unwrap();
+        // Such a fence would put this thread's stream behind the kernel.
+        rig.on_new_thread(|rig| rig.step(OWN, MOST));
+    });
+}
