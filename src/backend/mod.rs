@@ -130,6 +130,11 @@ pub(crate) trait Stream: Send + Sync {
         false
     }
 
+    /// Whether this thread can fence it without holding up any other stream.
+    fn can_be_fenced(&self) -> bool {
+        true
+    }
+
     /// How it is ordered with the other streams of its context.
     fn ordering(&self) -> Ordering {
         Ordering::Apart

@@ -166,9 +166,15 @@ impl<'a> Gatherer<'a> {
             return Ok(Some(transfer));
         }
 
+        let awaited = donors.iter().map(|(_, usable)| usable.stream());
+        let awaited =
+            awaited.filter(|&stream| reach == Reach::Unfinished && !lane.lock().is_for(stream));
+        let awaited: Vec<_> = awaited
+            .map(|one| (Arc::clone(one), one.fence_times()))
+            .collect();
         let offer = Offer::new(request, granule, budget, reach >= Reach::WholeCard);
         let state = lane.lock();
-        let (stream, cached) = (Arc::clone(state.stream()), state.levels().cached);
+        let cached = state.levels().cached;
         let (mut idle, mut free_edges) = IdlePages::of_lane(&self.mapper, lane, state, zone, offer);
         for (donor, usable) in donors {
             let state = donor.lock();
@@ -186,7 +192,7 @@ impl<'a> Gatherer<'a> {
         };
         let prefixes = if reach == Reach::Unfinished {
             let room = budget.map_or(0, |budget| budget.room());
-            idle.sort_by_wait(&stream, size.saturating_sub(cached + room))
+            idle.sort_by_wait(&awaited, size.saturating_sub(cached + room))
         } else {
             vec![idle.list().len()]
         };

@@ -54,7 +54,8 @@ impl Miss<'_> {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         if self.card.has_guard_pages {
             self.guarded_page()?;
-            return self.trim_or_give_up(wait);
+            let queued = self.card.supply.pages().backend().empty_other_caches();
+            return self.trim_or_give_up(wait, queued.unwrap_or(0));
         }
 
         // 1. The lane's own blocks, with those whose other users have finished.
@@ -72,7 +73,9 @@ impl Miss<'_> {
         self.without_waiting(&mut gatherer)?;
         drop(gatherer);
 
-        // 5. Blocks that the driver would call free, behind a wait on the host for possible users.
+        // 5. What the driver would call free: the idle memory of its own pools, and blocks that
+        // wait only for possible users, behind a wait on the host.
+        let queued = self.card.supply.pages().backend().empty_other_caches();
         self.card.supply.settle_possible_users(Some(lane));
         let mut gatherer = Gatherer::new(self.card, lane);
         self.without_waiting(&mut gatherer)?;
@@ -88,7 +91,7 @@ impl Miss<'_> {
         drop(gatherer);
 
         // 8. Release every idle page, at last behind a wait on the host, and climb again.
-        self.trim_or_give_up(wait)
+        self.trim_or_give_up(wait, queued.unwrap_or(0))
     }
 
     fn own_blocks(&self) -> Rung {
@@ -124,18 +127,14 @@ impl Miss<'_> {
 
     /// Idle pages can be of the wrong size, in the wrong pool, or behind a fence that only the host
     /// can wait for. Once they are released, they can be made anew as they are needed.
-    fn trim_or_give_up(&self, wait: Option<Wait>) -> Rung {
+    fn trim_or_give_up(&self, wait: Option<Wait>, queued: u64) -> Rung {
         let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
         let can_map = self.card.properties().can_map();
         let left_to_driver = Break(Err(Failure::LeftToDriver(Status::OUT_OF_MEMORY)));
-        if wait.is_some() {
-            // Without tallow, what is idle in the driver's pools would have served the request.
-            let queued = supply.pages().backend().empty_other_caches().unwrap_or(0);
-            // Only the driver can order a stream behind the frees that are queued in its own pool.
-            let may_help = can_map && queued > 0 && pool.limit() == u64::MAX;
-            if may_help && size <= queued + supply.available_to(pool) {
-                return left_to_driver;
-            }
+        // Only the driver can order a stream behind the frees that are `queued` in its own pool.
+        let may_help = wait.is_some() && can_map && queued > 0 && pool.limit() == u64::MAX;
+        if may_help && size <= queued + supply.available_to(pool) {
+            return left_to_driver;
         }
         match (supply.could_ever_fit(pool, size), wait) {
             (true, Some(wait)) => {

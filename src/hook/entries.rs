@@ -171,8 +171,8 @@ macro_rules! __for_each_entry_point {
                 with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(plain(*stream), flags));
             fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32) =
                 with_room!(cuStreamCreateWithPriority(stream, flags, priority)).and_then(|()| streams::note_created(plain(*stream), flags));
-            fn cuStreamDestroy(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy(stream)));
-            fn cuStreamDestroy_v2(stream: usize) = streams::destroy(stream, || original!(cuStreamDestroy_v2(stream)));
+            fn cuStreamDestroy(stream: usize) = streams::destroy(plain(stream), || original!(cuStreamDestroy(stream)));
+            fn cuStreamDestroy_v2(stream: usize) = streams::destroy(plain(stream), || original!(cuStreamDestroy_v2(stream)));
 
             fn cuCtxSynchronize() = waits::on_context(0, || original!(cuCtxSynchronize()));
             fn cuCtxSynchronize_v2(context: usize) = waits::on_context(context, || original!(cuCtxSynchronize_v2(context)));
@@ -290,7 +290,7 @@ macro_rules! __for_each_runtime_function {
             fn cudaStreamSynchronize_ptsz(stream: usize) =
                 waits::on_stream(ptsz(stream), || cudart::call(Function::StreamSynchronize, [ptsz(stream).handle()]));
             fn cudaStreamDestroy(stream: usize) =
-                streams::destroy(stream, || cudart::call(Function::StreamDestroy, [stream]));
+                streams::destroy(plain(stream), || cudart::call(Function::StreamDestroy, [stream]));
             fn cudaDeviceReset() = cudart::call(Function::DeviceReset, []).map(|()| contexts::notice_ends());
         }
     };

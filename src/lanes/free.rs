@@ -51,7 +51,9 @@ impl Lanes {
         let is_user = |stream| uses.iter().any(|work| work.is_on(stream));
         let is_ordered =
             |stream| is_user(stream) || users.iter().any(|user| user.is_always_behind(stream));
-        let possible = guessed.iter().chain([&allocator]);
+        // The program must wait before a plain free, so that is not worth a fence that may stall.
+        let allocator = Some(&allocator).filter(|one| !users.is_empty() || one.can_be_fenced());
+        let possible = guessed.iter().chain(allocator);
         let possible = possible.filter(|&stream| !is_ordered(stream));
         let possible: Vec<_> = possible.map(Work::queued_on).collect();
         let (is_on_own_stream, freer) = (is_user(&own), users.first().map(|user| user.id()));
@@ -62,7 +64,7 @@ impl Lanes {
             let is_due = self.record_free(lane, state, block, freer, |state, block| {
                 state.make_free_after(block, &uses, &possible);
             });
-            (users.iter().chain(guessed)).for_each(|user| user.fence_after_free());
+            users.iter().for_each(|user| user.fence_after_free());
             all().for_each(|work| _ = work.poll());
             is_due
         } else {

@@ -244,6 +244,9 @@ impl LaneState {
 
     /// Keeps `block` out of use until the work of all its users is over.
     pub(super) fn make_free_after(&mut self, block: Held, users: &[Work], possible: &[Work]) {
+        if users.is_empty() && possible.is_empty() {
+            return self.heap.release(block, 0);
+        }
         self.waiting.push(Waiting {
             block,
             users: users.to_vec(),
@@ -319,12 +322,7 @@ impl LaneState {
         self.waiting.extract_if(.., is_ready).collect()
     }
 
-    /// Keeps and returns the possible users that are worth a wait on a full card. After a plain free, for which the
-    /// program must have waited itself, a default stream is not: its fence could stall others.
-    pub(crate) fn sift_possible_users(&mut self) -> Vec<Work> {
-        for waiting in self.waiting.iter_mut().filter(|one| one.users.is_empty()) {
-            (waiting.possible_users).retain(|work| !work.stream().is_default());
-        }
+    pub(crate) fn possible_users(&self) -> Vec<Work> {
         Work::merge(self.waiting.iter().flat_map(|one| &one.possible_users))
     }
 

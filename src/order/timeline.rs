@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use crate::backend::{Fence, FenceMode, Ordering, Outcome, Status, Stream};
 use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
@@ -15,6 +16,17 @@ struct Mark {
     fence: Arc<dyn Fence>,
     /// It follows a free directly, so another stream may be made to wait for it.
     is_prompt: bool,
+    made: Instant,
+}
+
+pub(crate) struct FenceTimes(Vec<(u64, Instant)>);
+
+impl FenceTimes {
+    /// That of the first fence which covers `epoch`, if that was pending.
+    pub(crate) fn of(&self, epoch: u64) -> Option<Instant> {
+        let first = self.0.partition_point(|&(last, _)| last < epoch);
+        Some(self.0.get(first)?.1)
+    }
 }
 
 /// Divides the work of a stream into epochs, and knows which of them have finished.
@@ -45,6 +57,7 @@ impl Timeline {
             epoch: u64::MAX,
             fence,
             is_prompt: false,
+            made: Instant::now(),
         };
         Self::with(None, VecDeque::from([mark]))
     }
@@ -104,6 +117,11 @@ impl Timeline {
     /// See [`Stream::is_real`].
     pub(crate) fn is_real(&self) -> bool {
         self.stream.as_ref().is_some_and(|stream| stream.is_real())
+    }
+
+    /// See [`Stream::can_be_fenced`]. A closed stream has had its last fence.
+    pub(crate) fn can_be_fenced(&self) -> bool {
+        self.is_closed() || self.stream.iter().all(|stream| stream.can_be_fenced())
     }
 
     /// See [`Stream::context`].
@@ -174,6 +192,12 @@ impl Timeline {
         let marks = self.marks.lock();
         let last = marks.iter().rfind(|mark| mark.is_prompt);
         last.map_or(0, |mark| mark.epoch).max(self.finished())
+    }
+
+    /// When each of its pending epochs was fenced, which orders them with those of other streams.
+    pub(crate) fn fence_times(&self) -> FenceTimes {
+        let marks = self.marks.lock();
+        FenceTimes(marks.iter().map(|mark| (mark.epoch, mark.made)).collect())
     }
 
     /// The last epoch that has a pending fence which no later fence will replace.
@@ -268,6 +292,7 @@ impl Timeline {
             epoch: self.next_epoch(),
             fence: self.stream.as_ref()?.fence(mode)?,
             is_prompt,
+            made: Instant::now(),
         };
         if marks.len() == MAX_FENCES {
             // The old ones stay: they are the ones from before whatever the stream is stuck on.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Mapper;
 use crate::heap::{FreeBlock, Zone};
 use crate::lanes::{Lane, LaneGuard, LaneState};
-use crate::order::{Timeline, Work};
+use crate::order::{FenceTimes, Timeline, Work};
 use crate::policy::{IdlePage, Offer};
 
 /// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
@@ -135,13 +135,21 @@ impl<'a> IdlePages<'a> {
         Some(homes.first()?.range.start..homes.last()?.range.end)
     }
 
-    /// Puts the pages that `stream` must wait for last, the earliest freed first: a later free may
-    /// be behind work that waits for `stream`. Returns, in ascending order, the numbers of pages
+    /// Puts the unfinished pages of the `others` last, the earliest freed first: a later free may
+    /// be behind work that waits for the asker. Returns, in ascending order, the numbers of pages
     /// that end with a whole epoch and hold `bytes`.
-    pub(crate) fn sort_by_wait(&mut self, stream: &Arc<Timeline>, bytes: u64) -> Vec<usize> {
+    pub(crate) fn sort_by_wait(
+        &mut self,
+        others: &[(Arc<Timeline>, FenceTimes)],
+        bytes: u64,
+    ) -> Vec<usize> {
+        let times_of = |(_, state): &(_, LaneGuard<'_>)| {
+            others.iter().find(|(stream, _)| state.is_for(stream))
+        };
+        let times: Vec<_> = self.lanes.iter().map(times_of).collect();
         let wait = |page: &IdlePage| {
-            let is_safe = page.is_finished || self.lanes[page.lane as usize].1.is_for(stream);
-            if is_safe { 0 } else { page.epoch }
+            let (_, times) = times[page.lane as usize].filter(|_| !page.is_finished)?;
+            times.of(page.epoch)
         };
         self.pages.sort_by_key(wait);
         let (mut counts, mut count, mut found) = (Vec::new(), 0, 0);

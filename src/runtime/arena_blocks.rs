@@ -49,7 +49,7 @@ impl ArenaBlocks {
             .collect();
         let mut work = Work::merge(&all);
         // A fence made now covers nothing that the memory need not wait for.
-        freers.iter().for_each(|stream| stream.fence_after_free());
+        freers.first().inspect(|stream| stream.fence_after_free());
         work.retain(|work| !work.poll());
         (block.on_free)(work);
         Some(Ok(()))

@@ -132,6 +132,10 @@ impl Stream for CudaStream {
         self.handle <= PER_THREAD_STREAM
     }
 
+    fn can_be_fenced(&self) -> bool {
+        self.can_be_named() && self.handle != LEGACY_STREAM
+    }
+
     fn ordering(&self) -> Ordering {
         self.ordering
     }

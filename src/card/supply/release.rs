@@ -38,9 +38,8 @@ impl Supply {
     pub(in crate::card) fn settle_possible_users(&self, asker: Option<&Arc<Lane>>) {
         let (lanes, mut all) = (self.lanes.all(), Vec::new());
         for lane in lanes.iter() {
-            let (mut state, is_asker) =
-                (lane.lock(), asker.is_some_and(|one| Arc::ptr_eq(one, lane)));
-            let possible = state.sift_possible_users().into_iter();
+            let (state, is_asker) = (lane.lock(), asker.is_some_and(|one| Arc::ptr_eq(one, lane)));
+            let possible = state.possible_users().into_iter();
             all.extend(possible.filter(|work| !(is_asker && state.is_for(work.stream()))));
         }
         let (mut waiter, mut all) = (Waiter::new(Wait::WhileProgressing), Work::merge(&all));

@@ -28,9 +28,13 @@ pub(crate) unsafe fn note_created(stream: NamedStream, flags: u32) -> Outcome {
     Ok(())
 }
 
-/// Makes `call`, which destroys the stream with this handle.
-pub(crate) fn destroy(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    let runtime = Runtime::get()?;
+/// Makes `call`, which destroys `stream`.
+pub(crate) fn destroy(stream: NamedStream, call: impl FnOnce() -> Outcome) -> Outcome {
+    let (runtime, handle) = (Runtime::get()?, stream.handle());
+    if !stream.is_default() {
+        // This forgets an earlier stream with its handle.
+        let _ = runtime.stream(stream);
+    }
     match runtime.streams.remove(handle) {
         Some(known) if serving().is_some() => known.timeline.close(),
         Some(known) => known.timeline.abandon(),
