@@ -9,6 +9,7 @@ use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::lanes::Lane;
 use crate::order::Wait;
+use crate::policy::tuning::BRIEF_WAIT;
 
 /// Why a request was not served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub(crate) enum Failure {
 /// What a rung comes to: it ends the climb with a block or a failure, or the next rung is tried.
 /// So here `?` returns on success too.
 type Rung = ControlFlow<Result<u64, Failure>>;
+
+const LEFT_TO_DRIVER: Rung = Break(Err(Failure::LeftToDriver(Status::OUT_OF_MEMORY)));
 
 /// A block for the lane's stream, which must be the caller's.
 pub(super) fn climb(card: &Card, lane: &Arc<Lane>, request: Request) -> Result<u64, Failure> {
@@ -54,8 +57,8 @@ impl Miss<'_> {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         if self.card.has_guard_pages {
             self.guarded_page()?;
-            let queued = self.card.supply.pages().backend().empty_other_caches();
-            return self.trim_or_give_up(wait, queued.unwrap_or(0));
+            self.drivers_pools(wait)?;
+            return self.trim_or_give_up(wait);
         }
 
         // 1. The lane's own blocks, with those whose other users have finished.
@@ -73,10 +76,10 @@ impl Miss<'_> {
         self.without_waiting(&mut gatherer)?;
         drop(gatherer);
 
-        // 5. What the driver would call free: the idle memory of its own pools, and blocks that
-        // wait only for possible users, behind a wait on the host.
-        let queued = self.card.supply.pages().backend().empty_other_caches();
+        // 5. What the driver would call free, some of it behind a wait on the host.
+        self.drivers_pools(wait)?;
         self.card.supply.settle_possible_users(Some(lane));
+        self.streams_that_progress()?;
         let mut gatherer = Gatherer::new(self.card, lane);
         self.without_waiting(&mut gatherer)?;
 
@@ -91,7 +94,7 @@ impl Miss<'_> {
         drop(gatherer);
 
         // 8. Release every idle page, at last behind a wait on the host, and climb again.
-        self.trim_or_give_up(wait, queued.unwrap_or(0))
+        self.trim_or_give_up(wait)
     }
 
     fn own_blocks(&self) -> Rung {
@@ -111,6 +114,36 @@ impl Miss<'_> {
         found(lanes.borrow(lane, request, false))
     }
 
+    /// Without tallow, what is idle in the driver's pools would have served the request.
+    fn drivers_pools(&self, wait: Option<Wait>) -> Rung {
+        let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
+        let queued = supply.pages().backend().empty_other_caches().unwrap_or(0);
+        // Only the driver can order a stream behind the frees that are queued in its own pool.
+        let may_help =
+            wait.is_some() && self.card.properties().can_map() && pool.limit() == u64::MAX;
+        if may_help && queued > 0 && size <= queued + supply.available_to(pool) {
+            self.without_waiting(&mut Gatherer::new(self.card, self.lane))?;
+            return LEFT_TO_DRIVER;
+        }
+        Continue(())
+    }
+
+    /// Of several streams that could be waited for, one may be waiting for this one. So the host
+    /// first gives each a moment to finish.
+    fn streams_that_progress(&self) -> Rung {
+        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work());
+        pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
+        for work in pending.iter().filter(|_| pending.len() > 1) {
+            if work
+                .wait_while_progressing(BRIEF_WAIT / pending.len() as u32)
+                .is_ok()
+            {
+                self.without_waiting(&mut Gatherer::new(self.card, self.lane))?;
+            }
+        }
+        Continue(())
+    }
+
     fn guarded_page(&self) -> Rung {
         // What stays is tried again next time.
         let _ = self.card.supply.trim(None, 0, Wait::Never);
@@ -127,22 +160,16 @@ impl Miss<'_> {
 
     /// Idle pages can be of the wrong size, in the wrong pool, or behind a fence that only the host
     /// can wait for. Once they are released, they can be made anew as they are needed.
-    fn trim_or_give_up(&self, wait: Option<Wait>, queued: u64) -> Rung {
+    fn trim_or_give_up(&self, wait: Option<Wait>) -> Rung {
         let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
         let can_map = self.card.properties().can_map();
-        let left_to_driver = Break(Err(Failure::LeftToDriver(Status::OUT_OF_MEMORY)));
-        // Only the driver can order a stream behind the frees that are `queued` in its own pool.
-        let may_help = wait.is_some() && can_map && queued > 0 && pool.limit() == u64::MAX;
-        if may_help && size <= queued + supply.available_to(pool) {
-            return left_to_driver;
-        }
         match (supply.could_ever_fit(pool, size), wait) {
             (true, Some(wait)) => {
                 supply.start_afresh(pool, wait);
                 Continue(())
             }
             (true, None) if can_map && supply.mapper().find_addresses(size).is_none() => {
-                left_to_driver
+                LEFT_TO_DRIVER
             }
             _ => Break(Err(Failure::OutOfMemory)),
         }

@@ -70,17 +70,8 @@ impl Card {
     /// The work that keeps memory from being reused, on the streams of the context with this id.
     /// To be called before the host waits for that context.
     pub(crate) fn work_in(&self, context: u64) -> Vec<Work> {
-        let mut all = Vec::new();
-        for lane in self.lanes().all().iter() {
-            let state = lane.lock();
-            all.extend(
-                state
-                    .awaited()
-                    .into_iter()
-                    .chain([state.work_on_free_blocks()]),
-            );
-        }
-        all.retain(|work| !work.is_finished() && work.stream().context() == Some(context));
+        let mut all = self.lanes().pending_work();
+        all.retain(|work| work.stream().context() == Some(context));
         all.iter()
             .map(|work| Work::end_epoch(work.stream()))
             .collect()

@@ -24,7 +24,7 @@ use owners::Owners;
 pub(crate) use state::{LaneState, LiveBlock};
 
 use crate::books::{Ledger, Pool};
-use crate::order::Timeline;
+use crate::order::{Timeline, Work};
 use crate::sync::{Mutex, Rank, RwLock};
 
 /// The lanes of one card.
@@ -83,6 +83,17 @@ impl Lanes {
         drop(list);
         self.request_chores();
         lane
+    }
+
+    /// The unfinished work that keeps free and waiting blocks from other streams, by stream.
+    pub(crate) fn pending_work(&self) -> Vec<Work> {
+        let mut all = Vec::new();
+        for lane in self.all().iter() {
+            let state = lane.lock();
+            all.extend(state.awaited());
+            all.push(state.work_on_free_blocks());
+        }
+        Work::merge(all.iter().filter(|work| !work.is_finished()))
     }
 
     /// Drops the lanes that nobody can use again. No page may be on its way in or out.

@@ -110,7 +110,7 @@ impl Work {
 
     /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no
     /// fence for `limit`.
-    pub(super) fn wait_while_progressing(&self, limit: Duration) -> Outcome {
+    pub(crate) fn wait_while_progressing(&self, limit: Duration) -> Outcome {
         assert_no_lock_is_held();
         while let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {
             let before = self.stream.poll(self.epoch);

@@ -313,3 +313,46 @@ fn a_legacy_block_that_a_blocking_stream_frees_needs_no_fence_on_the_legacy_stre
         rig.on_new_thread(|rig| rig.step(OWN, MOST));
     });
 }
+
+#[test]
+fn of_two_streams_the_one_that_freed_first_is_waited_for() {
+    for first in [0, 1] {
+        run(card(GIB).contents(false), |rig| {
+            let (givers, taker) = ([rig.stream(), rig.stream()], rig.stream());
+            let blocks = givers.map(|giver| rig.allocate_on(giver, 480 * MIB));
+            let [early, _late] = [first, 1 - first].map(|index| {
+                let kernel = rig.sim.hold(givers[index], &[blocks[index]]).unwrap();
+                rig.cuda.free_async(blocks[index], givers[index]).unwrap();
+                kernel
+            });
+            rig.allocate_on(taker, 400 * MIB);
+            early.release();
+            rig.cuda.synchronize(taker).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_finishes_by_itself_is_preferred_to_one_that_freed_earlier() {
+    run(card(GIB).work(Work::UntilWaited).contents(false), |rig| {
+        let (stuck, quick, taker) = (rig.stream(), rig.stream(), rig.stream());
+        let [early, late] = [stuck, quick].map(|giver| rig.allocate_on(giver, 480 * MIB));
+        let _kernel = rig.sim.hold(stuck, &[early]).unwrap();
+        rig.cuda.free_async(early, stuck).unwrap();
+        rig.cuda.free_async(late, quick).unwrap();
+        rig.step(taker, 400 * MIB);
+    });
+}
+
+#[test]
+fn what_is_idle_in_the_drivers_pool_serves_before_any_stream_waits() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(giver, 480 * MIB);
+        let _kernel = rig.sim.hold(giver, &[block]).unwrap();
+        rig.cuda.free_async(block, giver).unwrap();
+        // The driver serves a stream whose creation tallow has not seen.
+        rig.use_and_free(rig.sim.cuda().create_stream().unwrap(), 480 * MIB);
+        rig.step(taker, 400 * MIB);
+    });
+}
