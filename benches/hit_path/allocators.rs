@@ -1,6 +1,6 @@
 //! The contenders.
 
-use tallow_sim::cuda::{Cuda, Stream};
+use tallow_sim::cuda::{Cuda, Event, Stream};
 
 use crate::heap::{ALIGNMENT, Heap, Request, Zone};
 use crate::workload::Allocator;
@@ -103,5 +103,26 @@ impl Allocator for Driver {
 
     fn free(&mut self, address: u64) {
         self.0.free_async(address, self.1).unwrap();
+    }
+}
+
+/// What cudarc does for each of candle's tensors: a block, and two events that are never recorded.
+#[derive(Clone, Copy)]
+pub struct Tensors(pub Driver);
+
+impl Allocator for Tensors {
+    type Block = (u64, [Event; 2]);
+
+    fn allocate(&mut self, bytes: u64) -> Self::Block {
+        let Driver(cuda, stream) = &self.0;
+        let address = cuda.alloc_async(bytes, *stream).unwrap();
+        (address, [(); 2].map(|()| cuda.create_event().unwrap()))
+    }
+
+    fn free(&mut self, (address, events): Self::Block) {
+        for event in events {
+            self.0.0.destroy_event(event).unwrap();
+        }
+        self.0.free(address);
     }
 }

@@ -4,6 +4,8 @@
 //! cargo bench --bench hit_path             on the simulated driver
 //! cargo bench --bench hit_path -- --real   on GPU 0, with the driver's own pool beside tallow
 //! ```
+//!
+//! `TALLOW_CONF` applies, so `recycle_events:true` shows what that saves.
 
 #![allow(unsafe_code)]
 
@@ -18,10 +20,11 @@ mod heap;
 mod meters;
 mod workload;
 
+use std::convert::identity;
 use std::iter;
 use std::sync::Barrier;
 
-use allocators::{BareHeap, Driver, Floor};
+use allocators::{BareHeap, Driver, Floor, Tensors};
 use meters::{Counting, instructions, thread_nanoseconds};
 use tallow_sim::cuda::Cuda;
 use tallow_sim::{GIB, Settings, Sim, Work};
@@ -59,6 +62,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     );
 
+    let cores = std::thread::available_parallelism()?.get();
+    println!("\nns a tensor, with its two events and without, on each of so many threads");
+    for threads in [1, 2, 4, 8, 16].into_iter().filter(|&count| count <= cores) {
+        let whole = 2.0 * side_by_side(tallow, Tensors, threads, 1, STEPS);
+        let pair = 2.0 * side_by_side(tallow, identity, threads, 1, STEPS);
+        println!(
+            "  {threads:<36}{whole:>10.1}{pair:>10.1}{:>8.2} x",
+            whole / pair
+        );
+    }
+
     println!("\nns an operation, with 1,000 live blocks of up to 4 MiB");
     row("offset-allocator", time(warm(Floor::new(), TENSORS)));
     row("tallow's bare heap", time(warm(BareHeap::new(), TENSORS)));
@@ -94,13 +108,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 
     println!("\nns an operation, on each of so many threads with streams of their own");
-    let cores = std::thread::available_parallelism()?.get();
     for threads in [1, 2, 4, 16] {
         // Only so many run at once.
         let turns = (threads as f64 / cores as f64).max(1.0);
         let show = |name, driver, steps| {
             let title = format!("{threads} on {} cores, {name}", cores.min(threads));
-            row(&title, side_by_side(driver, threads, 1, steps) / turns);
+            row(
+                &title,
+                side_by_side(driver, identity, threads, 1, steps) / turns,
+            );
         };
         show("tallow", tallow, STEPS);
         if is_real {
@@ -110,7 +126,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Mixes the lanes' operations as finely as sixteen cores would.
     row(
         "2, each on 8 streams in turn",
-        side_by_side(tallow, 2, 8, STEPS),
+        side_by_side(tallow, identity, 2, 8, STEPS),
     );
     Ok(())
 }
@@ -159,12 +175,18 @@ fn tail_and_host_allocations(tallow: Driver) {
 }
 
 /// By the wall clock, since waiting for a lock takes no CPU time. The best of five, until all have ended.
-fn side_by_side(driver: Driver, threads: usize, streams: usize, steps: usize) -> f64 {
+fn side_by_side<A: Allocator>(
+    driver: Driver,
+    allocator: fn(Driver) -> A,
+    threads: usize,
+    streams: usize,
+    steps: usize,
+) -> f64 {
     let start = Barrier::new(threads);
     let work = || {
         let own = driver.bind();
         let drivers = iter::once(own).chain(iter::repeat_with(|| own.on_new_stream()));
-        let load = |driver| Workload::new(driver, 100, TENSORS.1);
+        let load = |driver| Workload::new(allocator(driver), 100, TENSORS.1);
         let mut workloads: Vec<_> = drivers.take(streams).map(load).collect();
         workloads.iter_mut().for_each(Workload::make_room);
         let mut run = || (0..steps).for_each(|step| workloads[step % streams].run(1));

@@ -6,36 +6,45 @@
 
 use std::collections::HashMap;
 
+use super::events::index_among;
 use crate::order::Work;
 use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::sync::{Mutex, Rank};
 
-pub(super) struct EventOrder {
+/// Enough that threads seldom meet in one.
+const SHARDS: usize = 64;
+
+pub(super) struct EventOrder([Shard; SHARDS]);
+
+#[repr(align(64))]
+struct Shard {
     /// The fenced work that each event's latest record is behind, by the event's handle.
     behind: Mutex<HashMap<usize, Work>>,
-    /// Keeps the events of a program that records none away from the lock.
+    /// Keeps the events that a program never records away from the lock.
     has_any: AtomicBool,
 }
 
 impl EventOrder {
     pub(super) fn new() -> Self {
-        Self {
+        Self(std::array::from_fn(|_| Shard {
             behind: Mutex::new(Rank::Registry, HashMap::new()),
             has_any: AtomicBool::new(false),
-        }
+        }))
     }
 
     pub(super) fn get(&self, event: usize) -> Option<Work> {
-        self.has_any.load(Relaxed).then_some(())?;
-        self.behind.lock().get(&event).cloned()
+        let shard = &self.0[index_among(SHARDS, event)];
+        shard.has_any.load(Relaxed).then_some(())?;
+        shard.behind.lock().get(&event).cloned()
     }
 
     /// `None` for an event that says nothing, or is destroyed.
     pub(super) fn set(&self, event: usize, work: Option<Work>) {
-        if work.is_none() && !self.has_any.load(Relaxed) {
+        let shard = &self.0[index_among(SHARDS, event)];
+        if work.is_none() && !shard.has_any.load(Relaxed) {
             return;
         }
-        let mut behind = self.behind.lock();
+        let mut behind = shard.behind.lock();
         // Events that die with their context are never destroyed.
         if work.is_some() && behind.len() == behind.capacity() {
             behind.retain(|_, work| !work.is_finished());
@@ -46,6 +55,6 @@ impl EventOrder {
             Some(work) => behind.insert(event, work),
             None => behind.remove(&event),
         };
-        self.has_any.store(!behind.is_empty(), Relaxed);
+        shard.has_any.store(!behind.is_empty(), Relaxed);
     }
 }

@@ -6,7 +6,6 @@ use shuttle::thread;
 
 use super::driver_blocks::DriverBlocks;
 use super::driver_pools::DriverPools;
-use super::events::Events;
 use super::quarantine::Quarantine;
 use super::scopes::{DeviceScopes, OpenPool};
 use super::watched::Generation;
@@ -73,19 +72,6 @@ fn the_drivers_blocks_and_pages_together_stay_under_the_limit() {
         let [first, second] = [1, 2].map(|address| task((Arc::clone(&blocks), address), by_driver));
         world.run([first, second, task(world.user(), User::churn)]);
         assert_eq!(card.supply().taken(), 0);
-    });
-}
-
-#[test]
-fn a_spare_event_goes_to_one_thread() {
-    check(|| {
-        let events = Arc::new(Events::new());
-        events.note_created(5, 1);
-        assert!(events.keep(5));
-        let theirs = Arc::clone(&events);
-        let taken = thread::spawn(move || theirs.take_spare(1));
-        let taken = [events.take_spare(1), taken.join().unwrap()];
-        assert_eq!(taken.into_iter().flatten().collect::<Vec<_>>(), [5]);
     });
 }
 

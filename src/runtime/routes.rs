@@ -19,7 +19,7 @@ thread_local! {
         RefCell::new(Routes {
             runtime: None,
             generation: 0,
- may_be_capturing: true,
+            may_be_capturing: true,
             routes: Vec::new(),
             pools: BTreeMap::new(),
         })

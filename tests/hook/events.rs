@@ -76,3 +76,36 @@ fn spare_events_keep_to_their_context_and_end_with_it() {
         assert_eq!(is_usable(), Ok(()));
     });
 }
+
+#[test]
+fn the_spares_of_a_thread_that_exits_serve_the_next() {
+    recycling(card(GIB), |rig| {
+        for _ in 0..3 {
+            rig.on_new_thread(|rig| assert_eq!(churn(rig), 1));
+        }
+    });
+}
+
+#[test]
+fn an_event_that_one_thread_records_is_not_recycled_by_another() {
+    recycling(card(GIB), |rig| {
+        let event = rig.cuda.create_event().unwrap();
+        rig.on_new_thread(move |rig| rig.cuda.record(event, OWN).unwrap());
+        rig.cuda.destroy_event(event).unwrap();
+        assert_eq!(rig.sim.calls("cuEventDestroy"), 1);
+    });
+}
+
+#[test]
+fn nearly_all_events_of_a_large_step_are_recycled_and_none_twice() {
+    const COUNT: usize = 50_000;
+    recycling(card(GIB), |rig| {
+        for _ in 0..2 {
+            let events = (0..COUNT).map(|_| rig.cuda.create_event().unwrap());
+            let events = std::collections::HashSet::<_>::from_iter(events);
+            assert_eq!(events.len(), COUNT);
+            (events.into_iter()).for_each(|event| rig.cuda.destroy_event(event).unwrap());
+        }
+        assert!(rig.sim.calls("cuEventCreate") < COUNT as u64 * 101 / 100);
+    });
+}

@@ -13,34 +13,52 @@ fn served() -> Option<&'static Runtime> {
     serving().and(Runtime::if_open())
 }
 
+#[inline]
 fn recycling() -> Option<&'static Runtime> {
     serving().filter(|gpus| gpus.config().recycle_events)?;
     Runtime::if_open()
 }
 
 /// Makes `call`, which creates an event with these flags, unless there is a spare one.
+#[inline]
 pub(crate) fn create(flags: u32, call: impl FnOnce() -> Outcome<usize>) -> Outcome<usize> {
-    let Some(runtime) = recycling().filter(|_| flags == RECYCLABLE) else {
+    let Some(runtime) = recycling() else {
         return call();
     };
-    let context = runtime.driver.current_context_id().ok();
-    if let Some(spare) = context.and_then(|context| runtime.events.take_spare(context)) {
-        return Ok(spare);
+    let context = (flags == RECYCLABLE).then(|| runtime.driver.current_context_id().ok());
+    match (context.flatten()).and_then(|context| runtime.events.take_spare(context)) {
+        Some(spare) => Ok(spare),
+        None => create_anew(runtime, flags, call),
     }
+}
+
+#[inline(never)]
+fn create_anew(
+    runtime: &'static Runtime,
+    flags: u32,
+    call: impl FnOnce() -> Outcome<usize>,
+) -> Outcome<usize> {
     let event = call()?;
+    // The handle may have been that of an event which ended unseen.
+    runtime.events.note_used(event);
     // Only a context that is known is followed to its end.
-    if let Ok(Some(context)) = runtime.current_context() {
+    if let (RECYCLABLE, Ok(Some(context))) = (flags, runtime.current_context()) {
         runtime.events.note_created(event, context.id());
     }
     Ok(event)
 }
 
 /// Makes `call`, which destroys `event`, unless that can serve again.
+#[inline]
 pub(crate) fn destroy(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    served().inspect(|runtime| runtime.event_order.set(event, None));
-    match recycling().is_some_and(|runtime| runtime.events.keep(event)) {
-        true => Ok(()),
-        false => call(),
+    match Runtime::if_open() {
+        Some(runtime) if runtime.events.keep(event) => Ok(()),
+        Some(runtime) => {
+            runtime.events.note_used(event);
+            runtime.event_order.set(event, None);
+            call()
+        }
+        None => call(),
     }
 }
 
@@ -53,7 +71,7 @@ pub(crate) fn record(
     let Some(runtime) = served() else {
         return call();
     };
-    recycling().inspect(|runtime| runtime.events.note_recorded(event));
+    runtime.events.note_used(event);
     // Before the call, since another thread may fence the stream after it.
     let behind = stream.and_then(|stream| {
         let work = Work::fenced_on(&runtime.stream(stream).ok()??.timeline)?;
