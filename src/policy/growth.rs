@@ -97,7 +97,7 @@ impl Budget {
     }
 
     /// How many idle bytes should go back to the driver to pay for a new page of `size`.
-    pub(super) fn to_trade_for(&self, size: u64) -> u64 {
+    pub(super) fn bytes_to_trade(&self, size: u64) -> u64 {
         size.saturating_sub(self.slack) * u64::from(self.may_trade)
     }
 

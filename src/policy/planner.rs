@@ -119,7 +119,7 @@ pub(crate) fn plan(view: &View<'_>, goal: Goal, budget: Option<Budget>) -> Optio
                 }
                 None => {
                     let (size, budget) = (size.next_multiple_of(granule), budget?);
-                    let traded = pages_to_release(idle, budget.to_trade_for(size), Rounding::Up);
+                    let traded = pages_to_release(idle, budget.bytes_to_trade(size), Rounding::Up);
                     let plan = PagePlan::one_new_page(0, size, budget)?;
                     Some(PagePlan { traded, ..plan })
                 }
