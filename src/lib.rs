@@ -23,6 +23,7 @@ mod order;
 mod pages;
 pub mod plan;
 mod policy;
+mod range_map;
 mod report;
 mod runtime;
 mod safeguard;

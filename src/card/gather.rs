@@ -11,6 +11,7 @@ use crate::heap::{FreeBlock, Request, Zone};
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
 use crate::pages::{IdlePages, Mapper, Transfer};
+use crate::policy::tuning::SAMPLE;
 use crate::policy::{self, Budget, Goal, Offer, PagePlan, Situation};
 
 /// Whose idle pages a miss may take, and how far it may grow. Each includes those before it.
@@ -283,7 +284,12 @@ impl<'a> Gatherer<'a> {
                 block.epoch <= usable.epoch()
                     && self.mapper.page_bytes_within(block.range.clone()) >= size
             };
-            let block = state.heap().free_blocks(size).find(is_enough)?;
+            let enough = state
+                .heap()
+                .free_blocks(size)
+                .take(SAMPLE)
+                .filter(is_enough);
+            let block = enough.min_by_key(|block| block.range.end - block.range.start)?;
             let idle = IdlePages::of_block(&self.mapper, donor, state, block);
             let plan = PagePlan::at_homes(idle.list());
             Some(Transfer::new(idle, plan))

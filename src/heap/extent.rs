@@ -38,12 +38,15 @@ impl Heap {
             let first = ranges.partition_point(|range| range.start < block.start);
             &ranges[first..first + ranges[first..].partition_point(|range| range.end <= block.end)]
         };
-        let sources: Vec<_> = self
-            .free_nodes(shortest)
-            .map(|(id, node)| (id, within(node.range())))
-            .filter(|(_, ranges)| !ranges.is_empty())
-            .collect();
-        let found: usize = sources.iter().map(|(_, ranges)| ranges.len()).sum();
+        let (mut sources, mut found) = (Vec::new(), 0);
+        for (id, node) in self.free_nodes(shortest) {
+            let own = within(node.range());
+            sources.extend((!own.is_empty()).then_some((id, own)));
+            found += own.len();
+            if found == ranges.len() {
+                break;
+            }
+        }
         assert_eq!(found, ranges.len(), "only free memory can be withdrawn");
 
         for (id, ranges) in sources {
@@ -54,9 +57,11 @@ impl Heap {
     }
 
     /// For each row of blocks of `zone` that ends at a gap, the free bytes at its end: none, if its
-    /// last block is in use.
-    pub(crate) fn ends(&self, zone: Zone) -> impl Iterator<Item = FreeBlock> {
-        self.gaps.iter().filter_map(move |(&end, &gap)| {
+    /// last block is in use. It looks at `count` gaps on each side of the latest addition.
+    pub(crate) fn ends(&self, zone: Zone, count: usize) -> impl Iterator<Item = FreeBlock> {
+        let below = self.gaps.range(..self.latest_end).rev().take(count);
+        let above = self.gaps.range(self.latest_end..).take(count);
+        below.chain(above).filter_map(move |(&end, &gap)| {
             let last = &self.nodes[self.nodes[gap].below];
             match last.state {
                 _ if last.zone != zone => None,
@@ -82,6 +87,7 @@ impl Heap {
         assert!(range.end <= whole.end, "the heap has {range:x?} already");
         self.bytes += range.end - range.start;
         debug_assert!(self.bytes <= MAX_BYTES);
+        self.latest_end = range.end;
 
         self.gaps.remove(&whole.start);
         self.insert_gap(gap, whole.start..range.start);

@@ -1,4 +1,9 @@
 //! Free blocks by size: a list for each bucket, under two levels of bitmaps.
+//!
+//! A block that changes goes to the head of its list. So those that have changed since they were
+//! last [measured](FreeIndex::measure) come first, and measuring need not visit the others.
+
+use std::ops::Range;
 
 use super::Zone;
 use super::bucket::{BUCKETS, Bucket, ROWS, ROWS_PER_ZONE};
@@ -10,6 +15,8 @@ pub(super) struct FreeIndex {
     /// For each row, a bit for each bucket that has a block.
     columns: [u32; ROWS],
     heads: [NodeId; BUCKETS],
+    /// The sum of the measures that are known.
+    measured: u64,
 }
 
 impl FreeIndex {
@@ -18,6 +25,7 @@ impl FreeIndex {
             rows: 0,
             columns: [0; ROWS],
             heads: [NodeId::END; BUCKETS],
+            measured: 0,
         }
     }
 
@@ -46,6 +54,36 @@ impl FreeIndex {
         .flat_map(|bucket| nodes.list(self.heads[bucket.index()]))
     }
 
+    /// The same blocks, largest bucket first.
+    pub(super) fn blocks_down_to<'a>(
+        &'a self,
+        nodes: &'a Nodes,
+        zone: Zone,
+        size: u64,
+    ) -> impl Iterator<Item = (NodeId, &'a Node)> {
+        (self.buckets_down_to(zone, size)).flat_map(|bucket| nodes.list(self.heads[bucket.index()]))
+    }
+
+    /// The sum of `measure` over the blocks in the bucket of `size` and in the later ones.
+    pub(super) fn measure(
+        &mut self,
+        nodes: &mut [Node],
+        size: u64,
+        measure: impl Fn(Range<u64>) -> u32,
+    ) -> u64 {
+        let mut added = 0;
+        for bucket in (Zone::ALL.into_iter()).flat_map(|zone| self.buckets_down_to(zone, size)) {
+            let mut id = self.heads[bucket.index()];
+            while id != NodeId::END && nodes[id].label == 0 {
+                let value = measure(nodes[id].range());
+                added += u64::from(value);
+                (nodes[id].label, id) = (value << 1 | 1, nodes[id].list_next);
+            }
+        }
+        self.measured += added;
+        self.measured
+    }
+
     #[inline]
     pub(super) fn insert(&mut self, nodes: &mut [Node], id: NodeId) {
         let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
@@ -60,6 +98,7 @@ impl FreeIndex {
             bucket,
             ..
         } = nodes[id];
+        self.measured -= u64::from(nodes[id].label >> 1);
         nodes[list_next].list_previous = list_previous;
         if list_previous != NodeId::END {
             nodes[list_previous].list_next = list_next;
@@ -75,7 +114,8 @@ impl FreeIndex {
     #[inline(always)]
     pub(super) fn resized(&mut self, nodes: &mut [Node], id: NodeId) {
         let bucket = Bucket::of(nodes[id].zone, nodes[id].size);
-        if bucket != nodes[id].bucket {
+        let node = &nodes[id];
+        if (bucket != node.bucket) | (node.list_previous != NodeId::END) | (node.label != 0) {
             self.remove(nodes, id);
             self.link(nodes, id, bucket);
         }
@@ -85,12 +125,22 @@ impl FreeIndex {
     fn link(&mut self, nodes: &mut [Node], id: NodeId, bucket: Bucket) {
         let next = std::mem::replace(&mut self.heads[bucket.index()], id);
         let node = &mut nodes[id];
-        node.bucket = bucket;
+        (node.bucket, node.label) = (bucket, 0);
         node.list_previous = NodeId::END;
         node.list_next = next;
         nodes[next].list_previous = id;
         self.columns[bucket.row()] |= 1 << bucket.column();
         self.rows |= 1 << bucket.row();
+    }
+
+    /// The buckets of `zone` that have a block, from the last down to that of `size`.
+    fn buckets_down_to(&self, zone: Zone, size: u64) -> impl Iterator<Item = Bucket> {
+        let least = Bucket::of(zone, size);
+        let rows = set_bits(self.rows & zone_rows(least.row()));
+        let in_row = |row: usize| {
+            set_bits(self.columns[row].into()).map(move |column| Bucket::at(row, column))
+        };
+        (rows.flat_map(in_row)).take_while(move |&bucket| bucket >= least)
     }
 
     /// The first bucket after `bucket`, in the same zone, that has a block.
@@ -101,8 +151,7 @@ impl FreeIndex {
         if later_columns != 0 {
             return Some(Bucket::at(row, later_columns.trailing_zeros() as usize));
         }
-        let zone_rows = u64::from(u32::MAX) << (row / ROWS_PER_ZONE * ROWS_PER_ZONE);
-        let later_rows = self.rows & zone_rows & (!1 << row);
+        let later_rows = self.rows & zone_rows(row) & (!1 << row);
         (later_rows != 0).then(|| {
             let row = later_rows.trailing_zeros() as usize;
             Bucket::at(row, self.columns[row].trailing_zeros() as usize)
@@ -112,7 +161,7 @@ impl FreeIndex {
     /// Checks lists and bitmaps against each other, and returns the number of blocks.
     #[cfg(test)]
     pub(super) fn check(&self, nodes: &Nodes) -> usize {
-        let mut count = 0;
+        let (mut count, mut measured) = (0, 0);
         for row in 0..ROWS {
             assert_eq!(self.rows >> row & 1 == 1, self.columns[row] != 0);
             for column in 0..super::bucket::COLUMNS {
@@ -128,11 +177,30 @@ impl FreeIndex {
                     assert_eq!(node.list_previous, previous);
                     assert_eq!(node.bucket, bucket);
                     assert_eq!(Bucket::of(node.zone, node.size), bucket);
+                    let is_after_measured = previous != NodeId::END && nodes[previous].label != 0;
+                    assert!(node.label != 0 || !is_after_measured);
+                    measured += u64::from(node.label >> 1);
                     previous = id;
                     count += 1;
                 }
             }
         }
+        assert_eq!(self.measured, measured);
         count
     }
+}
+
+/// A bit for each row of the zone that has `row`.
+#[inline]
+fn zone_rows(row: usize) -> u64 {
+    u64::from(u32::MAX) << (row / ROWS_PER_ZONE * ROWS_PER_ZONE)
+}
+
+/// Their positions, the highest first.
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let highest = bits.checked_ilog2()?;
+        bits ^= 1 << highest;
+        Some(highest as usize)
+    })
 }

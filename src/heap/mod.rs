@@ -133,6 +133,8 @@ pub(crate) struct Heap {
     live: LiveIndex,
     /// The gap nodes, by their first address.
     gaps: BTreeMap<u64, NodeId>,
+    /// The end of the range that was taken in last.
+    latest_end: u64,
     recent: RecentFrees,
     bytes: u64,
 }
@@ -148,6 +150,7 @@ impl Heap {
             free: FreeIndex::new(),
             live: LiveIndex::new(),
             gaps: BTreeMap::from([(0, gap)]),
+            latest_end: 0,
             recent: RecentFrees::default(),
             bytes: 0,
         }
@@ -253,7 +256,17 @@ impl Heap {
             .map(|(_, node)| Block::from(node))
     }
 
-    /// The free blocks of at least `size` bytes.
+    /// The sum of `measure` over the free blocks, which visits only those that have changed since
+    /// the last call. Its values must be under 2^31, and 0 for a block of less than `size` bytes.
+    pub(crate) fn measure_free_blocks(
+        &mut self,
+        size: u64,
+        measure: impl Fn(Range<u64>) -> u32,
+    ) -> u64 {
+        self.free.measure(&mut self.nodes, size, measure)
+    }
+
+    /// The free blocks of at least `size` bytes. In each zone, the larger ones come first.
     pub(crate) fn free_blocks(&self, size: u64) -> impl Iterator<Item = FreeBlock> {
         self.free_nodes(size).map(|(_, node)| FreeBlock::from(node))
     }
@@ -270,7 +283,7 @@ impl Heap {
     fn free_nodes(&self, size: u64) -> impl Iterator<Item = (NodeId, &Node)> {
         Zone::ALL
             .into_iter()
-            .flat_map(move |zone| self.free.blocks_from(&self.nodes, zone, size))
+            .flat_map(move |zone| self.free.blocks_down_to(&self.nodes, zone, size))
             .filter(move |(_, node)| node.size >= size)
     }
 

@@ -38,6 +38,7 @@ pub(super) struct Node {
     pub(super) list_previous: NodeId,
     /// The next node of its bucket (free), its hash chain (live) or the spare list.
     pub(super) list_next: NodeId,
+    /// Free: 0 until it is measured, and then twice its measure plus 1. Otherwise: the request's.
     pub(super) label: u32,
     pub(super) bucket: Bucket,
     pub(super) state: State,

@@ -184,7 +184,7 @@ impl Shadow {
         }
     }
 
-    fn agrees_with(&self, heap: &Heap) {
+    fn agrees_with(&self, heap: &mut Heap) {
         let mut free: Vec<_> = heap.free_blocks(0).collect();
         free.sort_by_key(|block| block.range.start);
         let runs: Vec<_> = free
@@ -192,6 +192,13 @@ impl Shadow {
             .map(|b| (b.zone, cells(b.range.clone())))
             .collect();
         assert_eq!(runs, self.free_runs());
+        // Not after every step, so that changes add up between measurements.
+        if free.len() % 3 == 0 {
+            let measure = |range: Range<u64>| (range.start / CELL + range.end / CELL) as u32;
+            let each = free.iter().map(|block| measure(block.range.clone()));
+            let sum = each.map(u64::from).sum();
+            assert_eq!(heap.measure_free_blocks(0, measure), sum);
+        }
         for block in free {
             for cell in &self.cells[cells(block.range)] {
                 assert!(matches!(*cell, Cell::Free(_, epoch) if epoch <= block.epoch));
@@ -232,7 +239,7 @@ proptest! {
         for (epoch, step) in (1..).zip(steps) {
             shadow.apply(&mut heap, step, epoch);
             heap.check();
-            shadow.agrees_with(&heap);
+            shadow.agrees_with(&mut heap);
         }
     }
 }

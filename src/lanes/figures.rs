@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Lanes;
 use super::lane::Lane;
+use super::state::LaneState;
 use crate::books::{Breakdown, Entry, Figures, Ledger, Pool};
 use crate::heap::Block;
 
@@ -51,7 +52,7 @@ impl Lanes {
         ledger.balance(&lanes, Some(lane));
     }
 
-    /// Accounts for every reserved byte. It visits each free block that could hold a page.
+    /// Accounts for every reserved byte.
     pub(crate) fn breakdown(&self, pool: Option<&Pool>) -> Breakdown {
         let mut sum = Breakdown::default();
         for lane in self.of(pool) {
@@ -59,18 +60,13 @@ impl Lanes {
             let work = lane.work_on_free_blocks();
             // No wait would free the pages that graphs may still use.
             let is_held_by_graph = !work.stream().is_real() && !work.poll();
-            let (state, owners) = (lane.lock(), self.owners.read());
+            let mut state = lane.lock();
             let levels = state.levels();
             let (waiting, idle) = if is_held_by_graph {
                 (levels.cached, 0)
             } else {
-                let free = state.heap().free_blocks(self.granule);
-                let idle = free.filter_map(|block| {
-                    let pages = owners.within(block.range);
-                    Some(pages.last()?.0.end - pages.first()?.0.start)
-                });
                 let waiting = state.waiting_blocks().map(|block| block.size);
-                (waiting.sum(), idle.sum())
+                (waiting.sum(), self.idle_bytes(&mut state))
             };
             sum.reserved += state.heap().bytes();
             sum.live += levels.requested;
@@ -80,6 +76,12 @@ impl Lanes {
             sum.idle += idle;
         }
         sum
+    }
+
+    /// Those of the idle pages in a lane.
+    pub(crate) fn idle_bytes(&self, state: &mut LaneState) -> u64 {
+        let owners = self.owners.read();
+        state.idle_bytes(self.granule, |block| owners.span_within(block))
     }
 
     /// Every live block, with its pool.

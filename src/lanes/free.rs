@@ -114,17 +114,13 @@ impl Lanes {
     /// that freed them. The driver's pool would let those streams use them at once. No other page
     /// may be on its way in or out, and the card must be able to map.
     pub(crate) fn pass_waiting_pages_on(&self, asker: &Arc<Lane>) {
-        let pages_within = |block| {
-            let owners = self.owners.read();
-            let pages = owners.within(block);
-            Some(pages.first()?.0.start..pages.last()?.0.end)
-        };
+        let pages_within = |block| self.owners.read().span_within(block);
         for lane in self.all().iter().filter(|lane| !Arc::ptr_eq(lane, asker)) {
             lane.reclaim();
             let taken = lane.lock().take_waiting_pages(pages_within);
             for (range, user) in taken {
                 let heir = self.open(lane.pool(), user.stream());
-                let pages = self.owners.read().within(range.clone()).to_vec();
+                let pages = Vec::from_iter(self.owners.read().within(range.clone()).cloned());
                 for (page, _) in pages {
                     self.clear_owner(page.clone());
                     self.set_owner(page, &heir);

@@ -10,7 +10,6 @@ mod figures;
 mod free;
 mod lane;
 mod observers;
-mod owners;
 mod state;
 
 use std::ops::Range;
@@ -20,11 +19,11 @@ pub(crate) use free::Chores;
 pub(crate) use lane::{Lane, LaneGuard};
 use observers::Observers;
 pub(crate) use observers::{Event, Observer};
-use owners::Owners;
 pub(crate) use state::{LaneState, LiveBlock};
 
 use crate::books::{Ledger, Pool};
 use crate::order::{Timeline, Work};
+use crate::range_map::RangeMap;
 use crate::sync::{Mutex, Rank, RwLock};
 
 /// The lanes of one card.
@@ -32,7 +31,8 @@ pub(crate) struct Lanes {
     /// Replaced whole, so that a copy costs one count.
     list: RwLock<Arc<[Arc<Lane>]>>,
     ledger: Mutex<Ledger>,
-    owners: RwLock<Owners>,
+    /// Each page's home and lane. A free looks here, since it must not wait for the page table.
+    owners: RwLock<RangeMap<Arc<Lane>>>,
     observers: Observers,
     granule: u64,
 }
@@ -43,7 +43,7 @@ impl Lanes {
         Self {
             list: RwLock::new(Rank::LaneList, Arc::default()),
             ledger: Mutex::new(Rank::Ledger, Ledger::default()),
-            owners: RwLock::new(Rank::Owners, Owners::default()),
+            owners: RwLock::new(Rank::Owners, RangeMap::default()),
             observers: Observers::new(device),
             granule,
         }
@@ -123,20 +123,20 @@ impl Lanes {
     }
 
     pub(crate) fn set_owner(&self, page: Range<u64>, lane: &Arc<Lane>) {
-        self.owners.write().insert(page.clone(), lane);
+        self.owners.write().insert(page.clone(), Arc::clone(lane));
         self.notify(lane.pool(), || Event::PageAdded(page));
     }
 
     pub(crate) fn clear_owner(&self, page: Range<u64>) {
-        let lane = self.owners.write().remove(page.start);
-        if let Some(lane) = lane {
+        let entry = self.owners.write().remove(page.start);
+        if let Some((_, lane)) = entry {
             self.notify(lane.pool(), || Event::PageRemoved(page));
         }
     }
 
     /// The home of every page, in address order, with its lane.
     pub(crate) fn pages(&self) -> Vec<(Range<u64>, Arc<Lane>)> {
-        self.owners.read().within(0..u64::MAX).to_vec()
+        self.owners.read().iter().cloned().collect()
     }
 
     /// Forgets all blocks and pages, which have died with their context.

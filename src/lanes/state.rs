@@ -99,6 +99,18 @@ impl LaneState {
         &self.heap
     }
 
+    /// `pages_within` gives the span of the whole pages in a block.
+    pub(super) fn idle_bytes(
+        &mut self,
+        granule: u64,
+        pages_within: impl Fn(Range<u64>) -> Option<Range<u64>>,
+    ) -> u64 {
+        let granules = |block| {
+            pages_within(block).map_or(0, |pages| ((pages.end - pages.start) / granule) as u32)
+        };
+        self.heap.measure_free_blocks(granule, granules) * granule
+    }
+
     #[inline]
     pub(crate) fn counters(&mut self) -> &mut Counters {
         &mut self.counters

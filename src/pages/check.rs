@@ -27,6 +27,10 @@ impl Mapper<'_> {
                 lane.pool(),
                 check_lane(lane, own.map(|(home, _)| home.clone())),
             );
+            let mut state = lane.lock();
+            let free = state.heap().free_blocks(0);
+            let idle: u64 = free.map(|block| self.page_bytes_within(block.range)).sum();
+            assert_eq!(self.lanes.idle_bytes(&mut state), idle, "idle pages");
         }
         for garbage in self.table.garbage() {
             if let Call::Release(_, bytes) = garbage.call {
@@ -44,7 +48,7 @@ impl Mapper<'_> {
         let expected: usize = self.table.homes().map(|(_, aliases)| 1 + aliases).sum();
         assert_eq!(self.table.mappings().len(), expected, "homes and aliases");
         let mappings = self.table.mappings().iter();
-        let mut mapped: Vec<_> = mappings.map(|mapping| mapping.range.clone()).collect();
+        let mut mapped: Vec<_> = mappings.map(|(range, _)| range.clone()).collect();
         assert!(mapped.is_sorted_by_key(|range| range.start));
         for garbage in self.table.garbage() {
             if let Call::Unmap(range, _) = &garbage.call {

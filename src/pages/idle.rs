@@ -7,6 +7,7 @@ use super::Mapper;
 use crate::heap::{FreeBlock, Zone};
 use crate::lanes::{Lane, LaneGuard, LaneState};
 use crate::order::{FenceTimes, Timeline, Work};
+use crate::policy::tuning::SAMPLE;
 use crate::policy::{IdlePage, Offer};
 
 /// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
@@ -59,21 +60,20 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
-    /// The pages of `lane`, and its [free edges](crate::policy::View::free_edges) in `zone`.
+    /// The pages of `lane`, and its [free edges](crate::policy::Spot) in `zone`, in address order.
     pub(crate) fn of_lane(
         mapper: &Mapper<'_>,
         lane: &'a Arc<Lane>,
-        state: LaneGuard<'a>,
+        mut state: LaneGuard<'a>,
         zone: Zone,
         offer: Offer,
     ) -> (Self, Vec<Range<u64>>) {
-        let (heap, granule) = (state.heap(), mapper.pages.properties().granule);
-        let (mut idle, finished) = (Self::new(offer), state.stream().finished());
-        let ends = heap.ends(zone).map(|end| end.range);
+        let (mut idle, granule) = (Self::new(offer), mapper.pages.properties().granule);
+        let ends = state.heap().ends(zone, SAMPLE).map(|end| end.range);
         let mut edges: Vec<_> = ends.filter(|end| end.end - end.start < granule).collect();
-        heap.free_blocks(granule).for_each(|block| {
+        idle.search(mapper, &mut state, offer.enough(), |block, pages| {
             let Range { start, end } = block.range;
-            let pages = idle.add(mapper, finished, &block).unwrap_or(end..end);
+            let pages = pages.unwrap_or(end..end);
             let both = [start..pages.start, pages.end..end].into_iter();
             edges.extend(both.filter(|edge| block.zone == zone && !edge.is_empty()));
         });
@@ -100,12 +100,17 @@ impl<'a> IdlePages<'a> {
         &mut self,
         mapper: &Mapper<'_>,
         lane: &'a Arc<Lane>,
-        state: LaneGuard<'a>,
+        mut state: LaneGuard<'a>,
         epoch: u64,
     ) {
-        let (earlier, finished) = (self.pages.len(), state.stream().finished());
-        let blocks = state.heap().free_blocks(mapper.pages.properties().granule);
-        blocks.for_each(|block| _ = self.add(mapper, finished, &block));
+        let earlier = self.pages.len();
+        let are_all_usable = state.work_on_free_blocks().epoch() <= epoch;
+        let enough = if are_all_usable {
+            self.offer.enough()
+        } else {
+            u64::MAX
+        };
+        self.search(mapper, &mut state, enough, |_, _| {});
         if epoch != u64::MAX {
             refine_epochs(&mut self.pages[earlier..], &state);
             let too_late = self.pages.extract_if(earlier.., |page| page.epoch > epoch);
@@ -116,23 +121,54 @@ impl<'a> IdlePages<'a> {
         }
     }
 
+    /// Adds the pages of the lane that will be listed next, and shows `visit` each free block with
+    /// the span of its pages. After a [`SAMPLE`] of blocks, it stops once it has `enough` bytes.
+    fn search(
+        &mut self,
+        mapper: &Mapper<'_>,
+        state: &mut LaneState,
+        enough: u64,
+        mut visit: impl FnMut(&FreeBlock, Option<Range<u64>>),
+    ) {
+        let (granule, finished) = (mapper.pages.properties().granule, state.stream().finished());
+        let has_many = enough < u64::MAX && state.heap().free_blocks(granule).nth(SAMPLE).is_some();
+        let enough = match has_many {
+            true => enough.min(mapper.lanes.idle_bytes(state)),
+            false => u64::MAX,
+        };
+        let mut found = 0;
+        for (visited, block) in state.heap().free_blocks(granule).enumerate() {
+            if visited >= SAMPLE && found >= enough {
+                break;
+            }
+            let earlier = self.pages.len();
+            visit(&block, self.add(mapper, finished, &block));
+            found += self.pages[earlier..]
+                .iter()
+                .map(IdlePage::size)
+                .sum::<u64>();
+        }
+    }
+
     /// `block` is of the lane that will be listed next. Returns the span of its pages.
     fn add(&mut self, mapper: &Mapper<'_>, finished: u64, block: &FreeBlock) -> Option<Range<u64>> {
         self.offer.has_zone(block.zone).then_some(())?;
         let (lane, offer) = (self.lanes.len() as u32, self.offer);
-        let homes = mapper.table.within(block.range.clone());
-        let offered =
-            (homes.iter()).filter(|home| offer.has_size(home.range.end - home.range.start));
-        self.pages.reserve(homes.len());
-        self.pages.extend(offered.map(|home| IdlePage {
-            home: home.range.clone(),
-            number: home.page,
-            zone: block.zone,
-            epoch: block.epoch,
-            is_finished: block.epoch <= finished,
-            lane,
-        }));
-        Some(homes.first()?.range.start..homes.last()?.range.end)
+        let mut span: Option<Range<u64>> = None;
+        for (home, number) in mapper.table.mappings().within(block.range.clone()) {
+            span.get_or_insert(home.clone()).end = home.end;
+            if offer.has_size(home.end - home.start) {
+                self.pages.push(IdlePage {
+                    home: home.clone(),
+                    number: *number,
+                    zone: block.zone,
+                    epoch: block.epoch,
+                    is_finished: block.epoch <= finished,
+                    lane,
+                });
+            }
+        }
+        span
     }
 
     /// Puts the unfinished pages of the `others` last, the earliest freed first: a later free may
@@ -209,7 +245,7 @@ impl Claim {
 impl Mapper<'_> {
     /// The bytes of the whole pages within `range`, which is a lane's.
     pub(crate) fn page_bytes_within(&self, range: Range<u64>) -> u64 {
-        let pages = self.table.within(range).iter();
-        pages.map(|page| page.range.end - page.range.start).sum()
+        let pages = self.table.mappings().span_within(range);
+        pages.map_or(0, |pages| pages.end - pages.start)
     }
 }

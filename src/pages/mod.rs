@@ -93,15 +93,10 @@ impl Mapper<'_> {
         self.memory.get()
     }
 
-    pub(crate) fn view<'a>(
-        &'a self,
-        idle: &'a [IdlePage],
-        free_edges: &'a [Range<u64>],
-    ) -> View<'a> {
+    pub(crate) fn view<'a>(&'a self, idle: &'a [IdlePage], free_edges: &[Range<u64>]) -> View<'a> {
         View {
             idle,
-            free_edges,
-            mappings: self.table.mappings(),
+            spots: self.table.spots(idle, free_edges),
             holes: self.table.holes(),
             granule: self.pages.properties().granule,
         }
@@ -114,7 +109,7 @@ impl Mapper<'_> {
     /// Repeats [`Memory::grant`] for every mapping, after its meaning has changed.
     pub(crate) fn grant_anew(&self) -> Outcome {
         let mut mappings = self.table.mappings().iter().filter(|_| self.can_map());
-        mappings.try_for_each(|mapping| self.memory()?.grant(mapping.range.clone()))
+        mappings.try_for_each(|(range, _)| self.memory()?.grant(range.clone()))
     }
 
     /// Forgets pages that cannot be mapped, because they have died with their context.

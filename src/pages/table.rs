@@ -7,14 +7,15 @@ use std::sync::Arc;
 use crate::backend::{Handle, Properties};
 use crate::books::Pool;
 use crate::order::Work;
-use crate::policy::tuning::{MAX_ALIASES, MAX_LOOP_ALIASES};
-use crate::policy::{History, Holes, Mapping};
+use crate::policy::tuning::{MAX_ALIASES, MAX_LOOP_ALIASES, SORT_COST};
+use crate::policy::{History, Holes, IdlePage, Spot};
+use crate::range_map::RangeMap;
 
 pub(super) struct PageTable {
     /// By home.
     pages: BTreeMap<u64, Page>,
-    /// In address order. A miss walks all of them, and only one that calls the driver changes them.
-    mappings: Vec<Mapping>,
+    /// Every home and alias, with the number of its page.
+    mappings: RangeMap<usize>,
     spare_numbers: Vec<usize>,
     holes: Holes,
     garbage: Vec<Garbage>,
@@ -61,7 +62,7 @@ impl PageTable {
     pub(super) fn new(properties: &Properties) -> Self {
         Self {
             pages: BTreeMap::new(),
-            mappings: Vec::new(),
+            mappings: RangeMap::default(),
             spare_numbers: Vec::new(),
             holes: Holes::new(properties.addresses.clone(), properties.granule),
             garbage: Vec::new(),
@@ -71,18 +72,39 @@ impl PageTable {
         }
     }
 
-    pub(super) fn mappings(&self) -> &[Mapping] {
+    /// Those that lie within a lane's block are all homes.
+    pub(super) fn mappings(&self) -> &RangeMap<usize> {
         &self.mappings
     }
 
-    /// The mappings that lie wholly within `range`. In a lane's block, they are all homes.
-    pub(super) fn within(&self, range: Range<u64>) -> &[Mapping] {
-        let above = &self.mappings[self.position(range.start)..];
-        let count = above
-            .iter()
-            .take_while(|mapping| mapping.range.end <= range.end)
-            .count();
-        &above[..count]
+    /// The `free_edges`, which are in address order, and every place where an idle page is mapped.
+    pub(super) fn spots(&self, idle: &[IdlePage], free_edges: &[Range<u64>]) -> Vec<Spot> {
+        let mut free_edges = free_edges.iter().cloned().map(Spot::free_edge).peekable();
+        if idle.len() * SORT_COST < self.pages.len() {
+            let mut spots = Vec::from_iter(free_edges);
+            for (page, index) in idle.iter().zip(0..) {
+                let aliases = self.pages[&page.home.start].aliases.iter();
+                let starts = aliases.map(|&(alias, _)| alias).chain([page.home.start]);
+                spots.extend(starts.map(|start| Spot::page(start..start + page.size(), index)));
+            }
+            spots.sort_unstable_by_key(Spot::order);
+            return spots;
+        }
+        let mut indices = vec![None; self.pages.len() + self.spare_numbers.len()];
+        for (page, index) in idle.iter().zip(0..) {
+            indices[page.number] = Some(index);
+        }
+        let mut spots = Vec::with_capacity(free_edges.len() + self.mappings.len());
+        self.mappings.iter().for_each(|(range, number)| {
+            if let Some(index) = indices[*number] {
+                while let Some(below) = free_edges.next_if(|edge| edge.order().0 <= range.start) {
+                    spots.push(below);
+                }
+                spots.push(Spot::page(range.clone(), index));
+            }
+        });
+        spots.extend(free_edges);
+        spots
     }
 
     /// The home of every page, in address order, with the number of its aliases.
@@ -148,7 +170,7 @@ impl PageTable {
             origin: None,
         };
         self.pages.insert(home.start, page);
-        self.add_mapping(home, number);
+        self.mappings.insert(home, number);
     }
 
     /// Makes `new`, where the page is mapped already, its home, and `old` an alias.
@@ -156,7 +178,7 @@ impl PageTable {
         let mut page = self.pages.remove(&old).expect("a page's home");
         match page.aliases.iter().position(|&(alias, _)| alias == new) {
             Some(revived) => drop(page.aliases.remove(revived)),
-            None => self.add_mapping(new..new + page.size, page.number),
+            None => self.mappings.insert(new..new + page.size, page.number),
         }
         page.aliases.push((old, last_use));
         let is_looping = self.history.is_looping();
@@ -210,8 +232,9 @@ impl PageTable {
             self.holes.give_back(range.clone());
         }
         for range in ranges {
-            let mapped = &self.mappings[self.position(range.start)..self.position(range.end)];
-            (mapped.iter()).for_each(|mapping| self.holes.take(mapping.range.clone()));
+            let above = self.mappings.above(range.start);
+            let mapped = above.take_while(|(mapped, _)| mapped.start < range.end);
+            mapped.for_each(|(mapped, _)| self.holes.take(mapped.clone()));
         }
         for garbage in &mut self.garbage {
             if let Call::Unmap(left, addresses @ Addresses::Kept) = &mut garbage.call
@@ -223,15 +246,6 @@ impl PageTable {
         }
     }
 
-    fn position(&self, address: u64) -> usize {
-        (self.mappings).partition_point(|mapping| mapping.range.start < address)
-    }
-
-    fn add_mapping(&mut self, range: Range<u64>, page: usize) {
-        let position = self.position(range.start);
-        self.mappings.insert(position, Mapping { range, page });
-    }
-
     fn discard_mapping(
         &mut self,
         address: u64,
@@ -239,7 +253,7 @@ impl PageTable {
         last_use: Option<Work>,
         pool: &Arc<Pool>,
     ) {
-        let range = self.mappings.remove(self.position(address)).range;
+        let (range, _) = self.mappings.remove(address).expect("a mapping");
         if self.can_map {
             self.add_garbage(Call::Unmap(range, addresses), last_use, pool);
         }

@@ -1,6 +1,6 @@
 //! The parts of a card's address range where nothing is mapped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::tuning::{ADDRESSES_TO_GROW_INTO, HOLE_SHARE_TO_GROW_INTO, SCARCE_ADDRESSES};
@@ -8,6 +8,8 @@ use super::tuning::{ADDRESSES_TO_GROW_INTO, HOLE_SHARE_TO_GROW_INTO, SCARCE_ADDR
 pub(crate) struct Holes {
     /// The end of each hole by its start. No two touch.
     ends: BTreeMap<u64, u64>,
+    /// The length and start of what each hole has below the middle.
+    lower: BTreeSet<(u64, u64)>,
     /// Blocks are spread out below this, and packed above it, so that a huge block finds room.
     middle: u64,
     unmapped: u64,
@@ -17,14 +19,17 @@ pub(crate) struct Holes {
 
 impl Holes {
     pub(crate) fn new(addresses: Option<Range<u64>>, granule: u64) -> Self {
-        let Range { start, end } = addresses.clone().unwrap_or_default();
-        Self {
-            ends: addresses.map(|_| (start, end)).into_iter().collect(),
+        let Range { start, end } = addresses.unwrap_or_default();
+        let mut holes = Self {
+            ends: BTreeMap::new(),
+            lower: BTreeSet::new(),
             middle: start.midpoint(end),
             unmapped: end - start,
             length: end - start,
             granule,
-        }
+        };
+        holes.insert(start..end);
+        holes
     }
 
     /// Whether aliases should make way.
@@ -39,11 +44,9 @@ impl Holes {
 
     /// Where to map `size` bytes that continue no other mapping.
     pub(crate) fn find(&self, size: u64) -> Option<u64> {
-        let lower = self.ends.range(..self.middle);
-        let spare = lower.filter_map(|(&start, &end)| {
-            Some(((end.min(self.middle) - start).checked_sub(size)?, start))
-        });
-        if let Some((spare, start)) = spare.max() {
+        if let Some(&(length, start)) = self.lower.last()
+            && let Some(spare) = length.checked_sub(size)
+        {
             let spacing =
                 (self.length / ADDRESSES_TO_GROW_INTO).min(spare / HOLE_SHARE_TO_GROW_INTO);
             return Some(start + spacing / self.granule * self.granule);
@@ -63,13 +66,10 @@ impl Holes {
     pub(crate) fn take(&mut self, range: Range<u64>) {
         let (&start, &end) = self.ends.range(..=range.start).next_back().expect("a hole");
         assert!(range.end <= end, "{range:x?} is mapped already");
-        self.ends.remove(&start);
+        self.remove(start);
         self.unmapped -= range.end - range.start;
-        for rest in [start..range.start, range.end..end] {
-            if !rest.is_empty() {
-                self.ends.insert(rest.start, rest.end);
-            }
-        }
+        self.insert(start..range.start);
+        self.insert(range.end..end);
     }
 
     /// Adds addresses that were not the card's.
@@ -90,12 +90,31 @@ impl Holes {
 
     pub(crate) fn give_back(&mut self, range: Range<u64>) {
         self.unmapped += range.end - range.start;
-        let end = self.ends.remove(&range.end).unwrap_or(range.end);
+        let end = self.remove(range.end).unwrap_or(range.end);
         let start = match self.ends.range(..range.start).next_back() {
             Some((&start, &below_end)) if below_end == range.start => start,
             _ => range.start,
         };
-        self.ends.insert(start, end);
+        self.remove(start);
+        self.insert(start..end);
+    }
+
+    fn insert(&mut self, Range { start, end }: Range<u64>) {
+        if start < end {
+            self.ends.insert(start, end);
+            (self.lower).extend(self.lower_part(start..end));
+        }
+    }
+
+    /// Returns the end of the hole, if one starts there.
+    fn remove(&mut self, start: u64) -> Option<u64> {
+        let end = self.ends.remove(&start)?;
+        (self.lower_part(start..end)).map(|part| self.lower.remove(&part));
+        Some(end)
+    }
+
+    fn lower_part(&self, Range { start, end }: Range<u64>) -> Option<(u64, u64)> {
+        (start < self.middle).then(|| (end.min(self.middle) - start, start))
     }
 }
 

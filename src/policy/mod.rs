@@ -18,4 +18,4 @@ pub(crate) use headroom::{QueryRate, Refill};
 pub(crate) use history::History;
 pub(crate) use holes::Holes;
 pub(crate) use planner::{Goal, Offer, PagePlan, plan};
-pub(crate) use view::{IdlePage, Mapping, View};
+pub(crate) use view::{IdlePage, Spot, View};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::growth::{self, Budget, Filling};
 use super::sizes::{Rounding, pages_to_release};
-use super::tuning::{MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, WORTH_CONTINUING_SHARE};
+use super::tuning::{CHOICE, MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, WORTH_CONTINUING_SHARE};
 use super::view::{IdlePage, View};
 use super::windows::{self, Need};
 use crate::heap::{Request, Zone};
@@ -70,12 +70,15 @@ impl PagePlan {
 pub(crate) struct Offer {
     only_zone: Option<Zone>,
     largest: u64,
+    /// A lane with many free blocks need not be searched for more bytes than this.
+    enough: u64,
 }
 
 impl Offer {
     pub(crate) const ALL: Self = Self {
         only_zone: None,
         largest: u64::MAX,
+        enough: u64::MAX,
     };
 
     /// For `request`. A card that `may_use_headroom` is less choosy.
@@ -93,7 +96,15 @@ impl Offer {
         Self {
             only_zone: (!must_cross_zones).then_some(request.zone()),
             largest: if needs_small_page { granule } else { u64::MAX },
+            enough: match may_use_headroom {
+                true => u64::MAX,
+                false => budget.map_or(0, |_| CHOICE * pages),
+            },
         }
+    }
+
+    pub(crate) fn enough(self) -> u64 {
+        self.enough
     }
 
     pub(crate) fn has_zone(self, zone: Zone) -> bool {
@@ -160,14 +171,13 @@ fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<PagePlan>
     } else {
         0
     };
-    let spots = windows::spots(view);
     let choose = |margin| {
         let need = Need {
             size,
             least,
             margin,
         };
-        windows::choose_window(&spots, idle.len(), view.holes, need)
+        windows::choose_window(&view.spots, idle.len(), view.holes, need)
     };
     let margin = budget.map_or(0, |_| overshoot(view));
     let window = choose(margin).or_else(|| choose(0).filter(|_| idle.is_empty()))?;
@@ -196,7 +206,7 @@ mod tests {
 
     use super::*;
     use crate::Size;
-    use crate::policy::{Holes, Mapping, Situation};
+    use crate::policy::{Holes, Situation, Spot};
 
     const MIB: u64 = 1 << 20;
 
@@ -208,14 +218,11 @@ mod tests {
             ..IdlePage::of_size(0, true)
         });
         let idle: Vec<_> = idle.collect();
-        let mappings = idle.iter().map(|page| Mapping {
-            range: page.home.clone(),
-            page: page.number,
-        });
+        let spots =
+            (idle.iter().zip(0..)).map(|(page, index)| Spot::page(page.home.clone(), index));
         let view = View {
             idle: &idle,
-            free_edges: &[],
-            mappings: &mappings.collect::<Vec<_>>(),
+            spots: spots.collect(),
             holes: &Holes::new(Some(100 * MIB..1000 * MIB), 2 * MIB),
             granule: 2 * MIB,
         };

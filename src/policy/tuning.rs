@@ -51,6 +51,16 @@ pub(crate) const REMEMBERED_MISSES: usize = 4096;
 /// After this many bytes of equal blocks, skipping part of a granule to align them wastes under 1%.
 pub(crate) const LONG_RUN: u64 = 256 * MIB;
 
+// Large pools
+
+/// A miss looks at so many of a lane's free blocks and ends, unless it needs more, so that it does
+/// not cost as much as the pool holds.
+pub(crate) const SAMPLE: usize = 128;
+/// It looks on until it has seen this many times its size in idle pages, to have a choice.
+pub(crate) const CHOICE: u64 = 2;
+/// Sorting the mappings of some pages costs about as much as walking past this many times more.
+pub(crate) const SORT_COST: usize = 16;
+
 // Addresses
 
 /// Earlier homes that stay mapped. More would swell the driver's tables and slow down each miss.

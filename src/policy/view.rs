@@ -5,15 +5,11 @@ use std::ops::Range;
 use super::holes::Holes;
 use crate::heap::Zone;
 
-#[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
     /// The pages that a plan may use.
     pub(crate) idle: &'a [IdlePage],
-    /// What the lane has free on its partly used pages, in address order. An empty range marks the
-    /// end of a full page that has no neighbour.
-    pub(crate) free_edges: &'a [Range<u64>],
-    /// Those of all pages, in address order.
-    pub(crate) mappings: &'a [Mapping],
+    /// In address order.
+    pub(crate) spots: Vec<Spot>,
     pub(crate) holes: &'a Holes,
     /// The sizes and addresses of pages are multiples of this.
     pub(crate) granule: u64,
@@ -52,9 +48,27 @@ impl IdlePage {
     }
 }
 
-/// A page's home, or one of its aliases.
-pub(crate) struct Mapping {
-    pub(crate) range: Range<u64>,
-    /// The page's number.
-    pub(crate) page: usize,
+/// Addresses that could serve at once: the home or an alias of an idle page, or what the lane has
+/// free on a partly used page. An empty one marks the end of a full page that has no neighbour.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub(super) range: Range<u64>,
+    /// An index into the idle pages.
+    pub(super) page: Option<u32>,
+}
+
+impl Spot {
+    pub(crate) fn page(range: Range<u64>, index: u32) -> Self {
+        let page = Some(index);
+        Self { range, page }
+    }
+
+    pub(crate) fn free_edge(range: Range<u64>) -> Self {
+        Self { range, page: None }
+    }
+
+    /// Sorts by this.
+    pub(crate) fn order(&self) -> (u64, u64) {
+        (self.range.start, self.range.end)
+    }
 }

@@ -1,25 +1,14 @@
 //! Finds addresses at which a block would need few driver calls, or none.
 //!
-//! A *spot* is a range of addresses that could serve at once: the home or an alias of an idle
-//! page, or free bytes that the lane has on a partly used page. A *window* is a row of adjacent
-//! spots in which no page comes twice.
+//! A *window* is a row of adjacent [spots](Spot) in which no page comes twice.
 //!
 //! ```text
 //!   live | free bytes | home of A | alias of C | live       a window that may be long enough
 //!   live | free bytes | home of B | unmapped ...            a window that can be lengthened
 //! ```
 
-use std::ops::Range;
-
 use super::holes::Holes;
-use super::view::View;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Spot {
-    range: Range<u64>,
-    /// An index into the idle pages.
-    page: Option<u32>,
-}
+use super::view::Spot;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Need {
@@ -39,34 +28,6 @@ pub(super) struct Window {
     pub(super) end: u64,
     /// How many bytes the rest has.
     pub(super) lacking: u64,
-}
-
-/// The lane's free bytes and every place where an idle page is mapped, in address order.
-pub(super) fn spots(view: &View<'_>) -> Vec<Spot> {
-    let spot = |range: &Range<u64>| Spot {
-        range: range.clone(),
-        page: None,
-    };
-    let mut free_edges = view.free_edges.iter().map(spot).peekable();
-    let Some(last_number) = view.idle.iter().map(|page| page.number).max() else {
-        return free_edges.collect();
-    };
-    let mut indices = vec![None; last_number + 1];
-    for (index, page) in view.idle.iter().enumerate() {
-        indices[page.number] = Some(index as u32);
-    }
-    let mut spots = Vec::with_capacity(view.free_edges.len() + view.mappings.len());
-    for mapping in view.mappings {
-        if let Some(&page @ Some(_)) = indices.get(mapping.page) {
-            let range = mapping.range.clone();
-            while let Some(below) = free_edges.next_if(|spot| spot.range.start <= range.start) {
-                spots.push(below);
-            }
-            spots.push(Spot { range, page });
-        }
-    }
-    spots.extend(free_edges);
-    spots
 }
 
 /// The shortest window that holds the block. Failing that, the longest that can be lengthened, or
@@ -140,6 +101,8 @@ fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
 
     fn choose(spots: &[(Range<u64>, Option<u32>)], hole: Range<u64>, size: u64) -> Window {

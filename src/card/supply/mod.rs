@@ -2,9 +2,12 @@
 
 mod release;
 
+use std::slice;
+use std::sync::Arc;
+
 use crate::backend::{Backend, Memory, Outcome, Properties};
 use crate::books::{Limit, Pool};
-use crate::lanes::Lanes;
+use crate::lanes::{Lane, Lanes};
 use crate::pages::{IdlePages, Mapper, Pages};
 
 pub(crate) struct Supply {
@@ -99,8 +102,15 @@ impl Supply {
     /// The bytes of the idle pages that could go back to the driver at once.
     pub(crate) fn finished_bytes(&self) -> u64 {
         self.poll(None);
-        let lanes = self.lanes.all();
-        IdlePages::finished(&self.mapper(), &lanes).bytes()
+        let in_lane = |lane: &Arc<Lane>| {
+            let mut state = lane.lock();
+            if state.work_on_free_blocks().is_finished() {
+                return self.lanes.idle_bytes(&mut state);
+            }
+            drop(state);
+            IdlePages::finished(&self.mapper(), slice::from_ref(lane)).bytes()
+        };
+        self.lanes.all().iter().map(in_lane).sum()
     }
 
     /// Finds out which memory of `pool`, or of any, has finished.
