@@ -77,7 +77,7 @@ impl Bench {
 
     fn blocks(&mut self) {
         println!(
-            "\nBlocks of 1 to 8 MB, every other one freed: µs for a miss, and for cuMemGetInfo"
+            "\nBlocks of 1 to 8 MB, every other one freed: µs for a miss, and for a step and cuMemGetInfo"
         );
         for count in [1000, 10_000, 100_000] {
             let sizes = Vec::from_iter((0..count).map(|_| self.random.u64(MIB..8 * MIB)));
@@ -85,7 +85,11 @@ impl Bench {
             all.iter().step_by(2).for_each(|&block| self.free(block));
             let mut live = Vec::from_iter(all.into_iter().skip(1).step_by(2));
             self.cuda.synchronize(OWN).unwrap();
-            let query = median(|_| _ = self.cuda.memory_info().unwrap());
+            let query = median(|_| {
+                self.free(self.allocate(2 * MIB));
+                self.cuda.synchronize(OWN).unwrap();
+                self.cuda.memory_info().unwrap();
+            });
             // Larger than any gap.
             let miss = median(|_| live.push(self.allocate(10 * MIB)));
             println!("  {count:>7}{miss:>10.1}{query:>10.1}");

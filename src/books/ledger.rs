@@ -52,9 +52,9 @@ impl Ledger {
         to.set_reserved(to.reserved() + bytes);
     }
 
-    /// Keeps the totals of a lane that is about to go.
+    /// Takes over the totals of a lane that has no pages, and will not be added up for now.
     pub(crate) fn absorb(&mut self, lane: &impl Counted) {
-        let totals = lane.with_counters(|counters| counters.totals());
+        let totals = lane.with_counters(|counters| std::mem::take(counters).totals());
         self.for_card_and(lane.pool(), |figures| figures.keep_totals(totals));
     }
 

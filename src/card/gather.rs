@@ -11,7 +11,7 @@ use crate::heap::{FreeBlock, Request, Zone};
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
 use crate::pages::{IdlePages, Mapper, Transfer};
-use crate::policy::tuning::SAMPLE;
+use crate::policy::tuning::{MANY_LANES, SAMPLE};
 use crate::policy::{self, Budget, Goal, Offer, PagePlan, Situation};
 
 /// Whose idle pages a miss may take, and how far it may grow. Each includes those before it.
@@ -37,6 +37,9 @@ pub(super) struct Gatherer<'a> {
 impl<'a> Gatherer<'a> {
     pub(super) fn new(card: &'a Card, lane: &'a Arc<Lane>) -> Self {
         let mapper = card.supply.mapper();
+        if card.lanes().all().len() > MANY_LANES {
+            card.lanes().prune();
+        }
         Self { card, lane, mapper }
     }
 

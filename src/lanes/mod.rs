@@ -23,12 +23,13 @@ pub(crate) use state::{LaneState, LiveBlock};
 
 use crate::books::{Ledger, Pool};
 use crate::order::{Timeline, Work};
+use crate::policy::tuning::MANY_LANES;
 use crate::range_map::RangeMap;
 use crate::sync::{Mutex, Rank, RwLock};
 
 /// The lanes of one card.
 pub(crate) struct Lanes {
-    /// Replaced whole, so that a copy costs one count.
+    /// Every lane that has pages, and some that have none. Replaced whole, so that a copy costs one count.
     list: RwLock<Arc<[Arc<Lane>]>>,
     ledger: Mutex<Ledger>,
     /// Each page's home and lane. A free looks here, since it must not wait for the page table.
@@ -96,17 +97,25 @@ impl Lanes {
         Work::merge(all.iter().filter(|work| !work.is_finished()))
     }
 
-    /// Drops the lanes that nobody can use again. No page may be on its way in or out.
+    /// Takes lanes that have no pages off the list: those that nobody can use again, and where there
+    /// are many, all but one of each pool. A lane is listed again with its next page. No page may be
+    /// on its way in or out.
     pub(crate) fn prune(&self) {
-        let is_spent = |lane: &Arc<Lane>| {
+        let is_spent = |lane: &Arc<Lane>, list: &[Arc<Lane>]| {
+            let first = || list.iter().find(|first| first.is_in(lane.pool()));
+            let is_one_of_many =
+                || list.len() > MANY_LANES && first().is_some_and(|one| !Arc::ptr_eq(one, lane));
             let state = lane.lock();
-            state.heap().bytes() == 0 && (state.stream().is_closed() || lane.pool().is_retired())
+            state.heap().bytes() == 0
+                && (state.stream().is_closed() || lane.pool().is_retired() || is_one_of_many())
         };
-        if !self.all().iter().any(is_spent) {
+        let all = self.all();
+        if !all.iter().any(|lane| is_spent(lane, &all)) {
             return;
         }
         let mut list = self.list.write();
-        let (spent, kept): (Vec<_>, Vec<_>) = list.iter().cloned().partition(is_spent);
+        let (spent, kept): (Vec<_>, Vec<_>) =
+            (list.iter().cloned()).partition(|lane| is_spent(lane, &list));
         let mut ledger = self.ledger.lock();
         for lane in spent {
             ledger.absorb(&*lane);
@@ -123,6 +132,13 @@ impl Lanes {
     }
 
     pub(crate) fn set_owner(&self, page: Range<u64>, lane: &Arc<Lane>) {
+        let is_listed = |list: &[Arc<Lane>]| list.iter().any(|one| Arc::ptr_eq(one, lane));
+        // Pages arrive one at a time, so nobody else lists the lane meanwhile.
+        if !is_listed(&self.list.read()) {
+            let mut list = self.list.write();
+            *list = list.iter().chain([lane]).cloned().collect();
+            lane.lock().request_chores(0);
+        }
         self.owners.write().insert(page.clone(), Arc::clone(lane));
         self.notify(lane.pool(), || Event::PageAdded(page));
     }

@@ -58,6 +58,8 @@ pub(crate) const LONG_RUN: u64 = 256 * MIB;
 pub(crate) const SAMPLE: usize = 128;
 /// It looks on until it has seen this many times its size in idle pages, to have a choice.
 pub(crate) const CHOICE: u64 = 2;
+/// A miss visits every listed lane, so beyond this many, those without pages leave the list.
+pub(crate) const MANY_LANES: usize = 16;
 /// Sorting the mappings of some pages costs about as much as walking past this many times more.
 pub(crate) const SORT_COST: usize = 16;
 

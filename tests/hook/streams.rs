@@ -228,3 +228,23 @@ fn either_free_call_takes_either_kind_of_block() {
         assert_eq!(rig.sim.used_bytes(0), 0);
     });
 }
+
+#[test]
+fn hundreds_of_streams_that_take_turns_share_their_pages_and_are_all_counted() {
+    run(card(GIB).contents(false), |rig| {
+        let streams = Vec::from_iter((0..200).map(|_| rig.stream()));
+        for &stream in streams.iter().cycle().take(600) {
+            rig.step(stream, 64 * MIB);
+        }
+        let live = streams
+            .iter()
+            .map(|&stream| rig.allocate_on(stream, 2 * MIB));
+        let live = Vec::from_iter(live);
+        let stats = rig.device.stats();
+        assert_eq!((stats.allocations, stats.frees), (800, 600));
+        assert_eq!(stats.allocated.current, 400 * MIB);
+        live.into_iter().for_each(|block| rig.free(block));
+        rig.device.empty_cache().unwrap();
+        assert_eq!(rig.device.stats().reserved.current, 0);
+    });
+}
