@@ -19,7 +19,10 @@ use crate::policy::{self, Budget, Goal, Offer, PagePlan, Situation};
 pub(super) enum Reach {
     /// The pool's finished pages, where they are mapped already.
     InPlace,
-    /// The same anywhere, and new pages that leave the headroom free.
+    /// The same anywhere, and new pages that leave the pool near its peak. If more are needed, the
+    /// answer is [`Status::NOT_READY`].
+    NearPeak,
+    /// New pages that leave the headroom free.
     AboveHeadroom,
     /// The finished pages of any pool, and all that the card has free.
     WholeCard,
@@ -204,6 +207,11 @@ impl<'a> Gatherer<'a> {
             let view = self.mapper.view(&idle.list()[..count], &free_edges);
             policy::plan(&view, goal, budget)
         });
+        if let (Reach::NearPeak, Some(plan), Some(budget)) = (reach, &plan, budget)
+            && !plan.stays_near_peak(budget)
+        {
+            return Err(Status::NOT_READY);
+        }
         Ok(plan.map(|plan| {
             (self.mapper.history()).note(size, allocated.unwrap_or(0), &plan);
             Transfer::new(idle, plan)

@@ -8,7 +8,7 @@ use super::gather::{Gatherer, Reach};
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::lanes::Lane;
-use crate::order::Wait;
+use crate::order::{Wait, Work};
 use crate::policy::tuning::BRIEF_WAIT;
 
 /// Why a request was not served.
@@ -70,11 +70,11 @@ impl Miss<'_> {
 
         // 3. New pages and moved ones, leaving the headroom free.
         tried(gatherer.prepare(request.size()).map(|()| None))?;
-        tried(gatherer.gather(request, Reach::AboveHeadroom))?;
+        drop(gatherer);
+        self.new_and_moved_pages()?;
 
         // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
-        self.without_waiting(&mut gatherer)?;
-        drop(gatherer);
+        self.without_waiting(&mut Gatherer::new(self.card, lane))?;
 
         // 5. What the driver would call free, some of it behind a wait on the host.
         self.drivers_pools(wait)?;
@@ -101,6 +101,21 @@ impl Miss<'_> {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         lane.reclaim_for_own_use();
         found(lanes.search(lane, lane.lock(), request, request.zone()))
+    }
+
+    /// A thread that is far ahead of its streams lets them catch up, or each would need a cache of
+    /// its own. The host waits, and only briefly, since a stream may be waiting for the thread.
+    fn new_and_moved_pages(&self) -> Rung {
+        loop {
+            let next = Work::next_to_finish(&self.work_of_others());
+            let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);
+            let outcome = Gatherer::new(self.card, self.lane).gather(self.request, reach);
+            match next.filter(|_| outcome == Err(Status::NOT_READY)) {
+                Some(work) => work.wait_once(BRIEF_WAIT),
+                None => return tried(outcome),
+            }
+            self.own_blocks()?;
+        }
     }
 
     fn without_waiting(&self, gatherer: &mut Gatherer<'_>) -> Rung {
@@ -131,8 +146,7 @@ impl Miss<'_> {
     /// Of several streams that could be waited for, one may be waiting for this one. So the host
     /// first gives each a moment to finish.
     fn streams_that_progress(&self) -> Rung {
-        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work());
-        pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
+        let pending = self.work_of_others();
         for work in pending.iter().filter(|_| pending.len() > 1) {
             if work
                 .wait_while_progressing(BRIEF_WAIT / pending.len() as u32)
@@ -142,6 +156,13 @@ impl Miss<'_> {
             }
         }
         Continue(())
+    }
+
+    /// The fenced work of other streams that keeps memory from being reused.
+    fn work_of_others(&self) -> Vec<Work> {
+        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work());
+        pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
+        pending
     }
 
     fn guarded_page(&self) -> Rung {

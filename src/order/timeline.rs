@@ -40,6 +40,10 @@ pub(crate) struct Timeline {
     epoch: AtomicU64,
     finished: AtomicU64,
     closed: AtomicBool,
+    /// The thread that made the latest prompt fence.
+    last_freer: AtomicU64,
+    /// The epoch that the host has last given up waiting for.
+    stuck: AtomicU64,
     /// Oldest first. Held while a fence is made, so that the stream cannot be closed meanwhile.
     marks: Mutex<VecDeque<Mark>>,
     /// The epochs of other streams that the program seems to have ordered this one behind.
@@ -78,6 +82,8 @@ impl Timeline {
             stream,
             epoch: AtomicU64::new(1),
             finished: AtomicU64::new(0),
+            last_freer: AtomicU64::new(0),
+            stuck: AtomicU64::new(0),
             marks: Mutex::new(Rank::Fences, marks),
             followed: Mutex::new(Rank::Leaf, Vec::new()),
         })
@@ -147,6 +153,7 @@ impl Timeline {
 
     /// The same straight after a free, which makes the fence a prompt one.
     pub(crate) fn fence_after_free(&self) {
+        self.last_freer.store(this_thread(), SeqCst);
         self.fence_in_call(true);
     }
 
@@ -198,6 +205,19 @@ impl Timeline {
     pub(crate) fn fence_times(&self) -> FenceTimes {
         let marks = self.marks.lock();
         FenceTimes(marks.iter().map(|mark| (mark.epoch, mark.made)).collect())
+    }
+
+    /// The epoch of the oldest pending fence and when that was made, if this thread is the one that
+    /// frees on the stream, and has not waited for that fence in vain.
+    pub(super) fn next_to_finish(&self) -> Option<(Instant, u64)> {
+        (self.is_real() && self.last_freer.load(SeqCst) == this_thread()).then_some(())?;
+        let marks = self.marks.lock();
+        let next = marks.iter().find(|mark| mark.epoch > self.finished())?;
+        (next.epoch > self.stuck.load(SeqCst)).then_some((next.made, next.epoch))
+    }
+
+    pub(super) fn note_stuck(&self, epoch: u64) {
+        self.stuck.fetch_max(epoch, SeqCst);
     }
 
     /// The last epoch that has a pending fence which no later fence will replace.
@@ -301,4 +321,10 @@ impl Timeline {
         marks.push_back(mark.clone());
         Some(mark)
     }
+}
+
+/// A number that no other living thread has.
+fn this_thread() -> u64 {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr() as u64)
 }

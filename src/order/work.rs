@@ -46,6 +46,13 @@ impl Work {
         merged
     }
 
+    /// Of the streams of `all` that this thread frees on, the work up to the oldest pending fence.
+    pub(crate) fn next_to_finish(all: &[Self]) -> Option<Self> {
+        let next = (all.iter()).filter_map(|work| Some((work.stream.next_to_finish()?, work)));
+        let ((_, epoch), work) = next.min_by_key(|&(next, _)| next)?;
+        Some(Self::new(&work.stream, epoch))
+    }
+
     pub(crate) fn stream(&self) -> &Arc<Timeline> {
         &self.stream
     }
@@ -106,6 +113,13 @@ impl Work {
             self.stream.note_finished(epoch);
         }
         Ok(())
+    }
+
+    /// Blocks for up to `limit`. If that is in vain, it is not [next](Self::next_to_finish) again.
+    pub(crate) fn wait_once(&self, limit: Duration) {
+        if self.wait_while_progressing(limit).is_err() {
+            self.stream.note_stuck(self.epoch);
+        }
     }
 
     /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no

@@ -6,7 +6,7 @@
 
 use super::tuning::{
     LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING, LOOP_SLACK_SHARE, MAX_HALVINGS, MAX_PAGE,
-    MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, UNMOVABLE_SLACK_SHARE,
+    MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, RUN_AHEAD_SHARE, UNMOVABLE_SLACK_SHARE,
     UNPROVEN_PAGE_SHARE, WORTH_TRADING,
 };
 use super::view::IdlePage;
@@ -17,6 +17,8 @@ use crate::Size;
 pub(crate) struct Budget {
     /// Bytes that may be created although idle pages could be moved instead.
     slack: u64,
+    /// Bytes that may be created although other streams will soon have finished with theirs.
+    near_peak: u64,
     /// Bytes that can be created at all.
     room: u64,
     /// Bytes that may be created to replace pages whose release must wait for queued work.
@@ -74,7 +76,9 @@ impl Budget {
         let percent_stranded = situation.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
         let max_page = max_page >> (percent_stranded / percent_per_halving).min(MAX_HALVINGS);
         let max_page = (max_page / granule).max(1) * granule;
+        let near_peak = allowed.max(high_water + high_water / RUN_AHEAD_SHARE);
         Self {
+            near_peak: near_peak.saturating_sub(situation.reserved),
             slack: allowed.saturating_sub(situation.reserved).min(room),
             room,
             overdraft: if situation.has_pages_leaving {
@@ -90,6 +94,10 @@ impl Budget {
 
     pub(crate) fn room(&self) -> u64 {
         self.room
+    }
+
+    pub(super) fn near_peak(&self) -> u64 {
+        self.near_peak
     }
 
     pub(super) fn slack(&self) -> u64 {
@@ -216,6 +224,7 @@ mod tests {
     const BUDGET: Budget = Budget {
         may_trade: true,
         slack: 0,
+        near_peak: 0,
         room: 1000,
         overdraft: 0,
         max_page: 40,

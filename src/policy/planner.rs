@@ -56,6 +56,10 @@ impl PagePlan {
         Self::new(homes.enumerate().collect(), 0, Filling::default())
     }
 
+    pub(crate) fn stays_near_peak(&self, budget: Budget) -> bool {
+        self.created.iter().sum::<u64>() <= budget.near_peak()
+    }
+
     fn one_new_page(start: u64, size: u64, budget: Budget) -> Option<Self> {
         (size <= budget.room()).then(|| Self {
             start,

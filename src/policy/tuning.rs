@@ -44,6 +44,8 @@ pub(crate) const MAX_SHARED_REPEATS: u8 = 48;
 pub(crate) const LOOP_SLACK_SHARE: u64 = 12;
 /// The same where pages cannot move. Beyond that, idle ones are traded for one that fits.
 pub(crate) const UNMOVABLE_SLACK_SHARE: u64 = 4;
+/// A thread that drives several streams may grow a pool this share past its peak before it waits for them.
+pub(crate) const RUN_AHEAD_SHARE: u64 = 5;
 /// A pool counts as looping until this many misses have moved pages with no loop among them.
 pub(crate) const LOOP_MEMORY: u32 = 256;
 /// How many different misses are remembered, which bounds the memory that this takes.

@@ -20,16 +20,20 @@ fn size(dice: &mut Dice, least: u64, doublings: u64) -> u64 {
     scale + dice.below(scale)
 }
 
-/// Runs a program for each seed, and holds each to the bound that the manual states.
 fn assert_each_is_tight(program: impl Fn(&Rig, &mut Dice)) {
+    assert_each_is_within(10, roomy(), program);
+}
+
+/// Runs a program for each seed. None may reserve more than this `share` and 32 MiB past its peak.
+fn assert_each_is_within(share: u64, card: Settings, program: impl Fn(&Rig, &mut Dice)) {
     let seeds = std::env::var("TALLOW_PROGRAMS").map_or(12, |count| count.parse().unwrap());
-    run(roomy(), |rig| {
+    run(card, |rig| {
         for seed in 0..seeds {
             let scope = rig.device.scope("one program");
             program(rig, &mut Dice(seed));
             let stats = scope.pool().stats();
             let (reserved, live) = (stats.reserved.peak, stats.requested.peak);
-            let bound = live + live / 10 + 32 * MIB;
+            let bound = live + live / share + 32 * MIB;
             assert!(reserved <= bound, "seed {seed}: {reserved} for {live}");
         }
     });
@@ -157,5 +161,67 @@ fn an_event_that_is_recorded_again_unseen_lets_no_memory_be_reused_out_of_order(
         rig.cuda.wait_event(taker, event).unwrap();
         // The race detector judges this.
         rig.step(taker, GIB);
+    });
+}
+
+#[test]
+fn pipelines_whose_streams_lag_behind_the_host_stay_within_a_quarter() {
+    assert_each_is_within(4, roomy().work(Work::UntilWaited), |rig, dice| {
+        let streams = Vec::from_iter((0..2 + dice.below(4)).map(|_| rig.stream()));
+        let layers = [(); 12].map(|()| size(dice, 8 * MIB, 6));
+        let mut live = VecDeque::new();
+        for (step, &bytes) in layers.iter().cycle().take(120).enumerate() {
+            let stream = streams[step % streams.len()];
+            let block = rig.allocate_on(stream, bytes);
+            rig.sim.kernel(stream, &[block]).unwrap();
+            live.push_back((block, stream));
+            if live.len() > 4 {
+                // As gradients are, it may be freed on a side stream.
+                let (block, owner) = live.pop_front().unwrap();
+                let user = if dice.one_in(2) { streams[0] } else { owner };
+                order(rig, owner, user);
+                rig.sim.kernel(user, &[block]).unwrap();
+                rig.cuda.free_async(block, user).unwrap();
+            }
+        }
+        (live.into_iter()).for_each(|(block, stream)| rig.cuda.free_async(block, stream).unwrap());
+        rig.cuda.synchronize_context().unwrap();
+    });
+}
+
+#[test]
+fn a_stream_that_is_stuck_is_waited_for_once_and_then_the_pool_grows() {
+    run(roomy(), |rig| {
+        let (stuck, taker) = (rig.stream(), rig.stream());
+        let _kernel = rig.sim.hold(stuck, &[]).unwrap();
+        rig.use_and_free(stuck, 8 * GIB);
+        rig.allocate_on(taker, 4 * GIB);
+        let polls = rig.sim.calls("cuEventQuery");
+        rig.step(taker, 4 * GIB);
+        assert!(rig.sim.calls("cuEventQuery") - polls < 20);
+        assert_eq!(rig.device.stats().reuse.stream_waits, 0);
+    });
+}
+
+#[test]
+fn servers_whose_requests_leave_blocks_behind_stay_tight() {
+    assert_each_is_tight(|rig, dice| {
+        let (weights, mut kept) = (rig.allocate(size(dice, 256 * MIB, 4)), Vec::new());
+        for _ in 0..150 {
+            let (tokens, mut live) = (size(dice, 16, 9), VecDeque::new());
+            for width in [1, 3, 1, tokens.div_ceil(512), 1, 4, 4, 1].repeat(3) {
+                live.push_back(rig.allocate(tokens * width * 3072));
+                if live.len() > 3 {
+                    rig.free(live.pop_front().unwrap());
+                }
+            }
+            kept.push(rig.allocate(size(dice, MIB, 2)));
+            live.into_iter().for_each(|block| rig.free(block));
+            if kept.len() > 50 {
+                rig.free(kept.swap_remove(dice.below(50) as usize));
+            }
+            rig.cuda.synchronize(OWN).unwrap();
+        }
+        (kept.into_iter().chain([weights])).for_each(|block| rig.free(block));
     });
 }
