@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use crate::backend::cuda::this_thread;
 use crate::backend::{Fence, FenceMode, Ordering, Outcome, Status, Stream};
 use crate::policy::tuning::{FENCES_PER_POLL, MAX_FENCES};
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -321,10 +322,4 @@ impl Timeline {
         marks.push_back(mark.clone());
         Some(mark)
     }
-}
-
-/// A number that no other living thread has.
-fn this_thread() -> u64 {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr() as u64)
 }

@@ -37,7 +37,7 @@ impl Wait {
 /// Waits for the work of several streams, which share one allowance of time.
 pub(crate) struct Waiter {
     wait: Wait,
-    deadline: Instant,
+    start: Instant,
     stall: Duration,
 }
 
@@ -45,8 +45,20 @@ impl Waiter {
     pub(crate) fn new(wait: Wait) -> Self {
         Self {
             wait,
-            deadline: Instant::now() + BRIEF_WAIT,
+            start: Instant::now(),
             stall: STALL,
+        }
+    }
+
+    /// Like [`Self::wait_for`], but work that a capture keeps from being fenced gets its time too.
+    pub(crate) fn insist_on(&mut self, work: &Work) -> Outcome {
+        loop {
+            let is_last = self.start.elapsed() >= STALL;
+            self.wait_for(work)?;
+            if is_last || work.is_finished() {
+                return Ok(());
+            }
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -62,7 +74,10 @@ impl Waiter {
             }
             Wait::Never | Wait::Briefly | Wait::LockOnly => {
                 let may_poll = self.wait == Wait::Briefly && work.stream().is_real();
-                while !work.poll() && may_poll && work.is_fenced() && Instant::now() < self.deadline
+                while !work.poll()
+                    && may_poll
+                    && work.is_fenced()
+                    && self.start.elapsed() < BRIEF_WAIT
                 {
                     assert_no_lock_is_held();
                     std::thread::sleep(POLL_INTERVAL);

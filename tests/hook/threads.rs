@@ -1,9 +1,12 @@
 //! Memory passes between threads, but never ahead of the work that still uses it.
 
 use std::cell::RefCell;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use tallow::Config;
-use tallow_sim::cuda::{Context, Stream};
+use tallow_sim::cuda::{CaptureMode, Context, Stream};
 use tallow_sim::{Quirk, Work};
 
 use crate::actors::are_apart;
@@ -262,5 +265,34 @@ fn the_null_stream_is_the_threads_own_only_through_the_ptsz_names() {
         assert!(are_apart(first, plain, 8 * MIB) && are_apart(first, ptsz, 8 * MIB));
         assert_eq!(rig.allocate(8 * MIB), first);
         assert_eq!(rig.allocate_on(Stream::LEGACY, 8 * MIB), plain);
+    });
+}
+
+#[test]
+fn a_possible_user_that_a_capture_keeps_from_being_fenced_is_not_given_up_at_once() {
+    let late = card(GIB).work(Work::UntilWaited).contents(false);
+    run(late, |rig| {
+        let (cuda, sim, context) = (rig.cuda, rig.sim, rig.cuda.current().unwrap());
+        let ((send, block), (end, ended)) = (mpsc::channel(), mpsc::channel::<()>());
+        let owner = thread::spawn(move || {
+            cuda.set_current(context).unwrap();
+            let block = cuda.alloc_async(600 * MIB, OWN).unwrap();
+            sim.kernel(OWN, &[block]).unwrap();
+            // While a blocking stream captures, nobody else can fence this thread's stream.
+            let captured = cuda.create_blocking_stream().unwrap();
+            cuda.begin_capture(captured, CaptureMode::ThreadLocal)
+                .unwrap();
+            send.send(block).unwrap();
+            thread::sleep(Duration::from_millis(300));
+            cuda.destroy_graph(cuda.end_capture(captured).unwrap())
+                .unwrap();
+            let _ = ended.recv();
+        });
+        let taker = rig.stream();
+        cuda.free_async(block.recv().unwrap(), taker).unwrap();
+        // The race detector judges this.
+        rig.step(taker, 600 * MIB);
+        drop(end);
+        owner.join().unwrap();
     });
 }
