@@ -49,6 +49,9 @@ impl Args {
             Model::Llama => 256,
             Model::Bert => 128,
             Model::Training => 64,
+            Model::Small => 512,
+            Model::Minilm => 2048,
+            Model::Threads => 128,
         })
     }
 }

@@ -108,7 +108,7 @@ pub fn run(model: Model, allocator: Allocator, steps: u32) -> anyhow::Result<Mea
 
 /// The best that a user can do without another allocator.
 fn tune(device: &Device) -> anyhow::Result<()> {
-    // SAFETY: every workload keeps to one stream and one thread.
+    // SAFETY: each thread keeps to one stream, and threads share only weights that are complete.
     unsafe { device.as_cuda_device()?.disable_event_tracking() };
     let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
     let mut never = u64::MAX;

@@ -18,8 +18,26 @@ pub struct Decoding {
 }
 
 impl Decoding {
-    pub fn new(device: &Device) -> Result<Self> {
-        let config = Config::config_7b_v2(false);
+    pub fn large(device: &Device) -> Result<Self> {
+        Self::new(Config::config_7b_v2(false), device)
+    }
+
+    /// The shape of SmolLM2-135M. Its kernels are so short that the host's calls set the pace.
+    pub fn small(device: &Device) -> Result<Self> {
+        let config = Config {
+            hidden_size: 576,
+            intermediate_size: 1536,
+            vocab_size: 49152,
+            num_hidden_layers: 30,
+            num_attention_heads: 9,
+            num_key_value_heads: 3,
+            tie_word_embeddings: true,
+            ..Config::config_7b_v2(false)
+        };
+        Self::new(config, device)
+    }
+
+    fn new(config: Config, device: &Device) -> Result<Self> {
         Ok(Self {
             model: Llama::load(weights::random(DType::F16, device), &config)?,
             cache: Cache::new(true, DType::F16, &config, device)?,

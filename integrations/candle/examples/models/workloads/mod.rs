@@ -1,10 +1,11 @@
-//! Three ways in which real programs use a card. None of them knows about tallow.
+//! Ways in which real programs use a card. None of them knows about tallow.
 //!
 //! The weights are random and the inputs made up, so nothing is downloaded. Both are seeded: two
 //! runs on the same card give the same outputs.
 
 mod bert;
 mod llama;
+mod threads;
 mod training;
 mod weights;
 
@@ -29,6 +30,12 @@ pub enum Model {
     Bert,
     /// A small transformer trains with AdamW on batches of varying length
     Training,
+    /// A Llama of 135 million parameters decodes a token a step
+    Small,
+    /// MiniLM embeds one text at a time
+    Minilm,
+    /// Eight threads do that at once, with one model
+    Threads,
 }
 
 impl Model {
@@ -38,9 +45,12 @@ impl Model {
             device.set_seed(1)?;
         }
         Ok(match self {
-            Self::Llama => Box::new(llama::Decoding::new(device)?),
-            Self::Bert => Box::new(bert::Serving::new(device)?),
+            Self::Llama => Box::new(llama::Decoding::large(device)?),
+            Self::Bert => Box::new(bert::Serving::base(device)?),
             Self::Training => Box::new(training::Training::new(device)?),
+            Self::Small => Box::new(llama::Decoding::small(device)?),
+            Self::Minilm => Box::new(bert::Serving::mini_lm(device)?),
+            Self::Threads => Box::new(threads::Threads::new(device)?),
         })
     }
 }
