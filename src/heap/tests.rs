@@ -196,7 +196,7 @@ impl Shadow {
         if free.len() % 3 == 0 {
             let measure = |range: Range<u64>| (range.start / CELL + range.end / CELL) as u32;
             let each = free.iter().map(|block| measure(block.range.clone()));
-            let sum = each.map(u64::from).sum();
+            let sum: u64 = each.map(u64::from).sum();
             assert_eq!(heap.measure_free_blocks(0, measure), sum);
         }
         for block in free {
