@@ -5,76 +5,10 @@ use std::collections::VecDeque;
 use tallow_sim::cuda::{Event, Stream};
 use tallow_sim::{Quirk, Work};
 
-use crate::actors::Dice;
 use crate::support::*;
-
-const ROUNDS: u64 = 30;
 
 fn roomy() -> Settings {
     card(80 * GIB).contents(false)
-}
-
-/// From `least` up to `doublings` times doubled, as often small as large.
-fn size(dice: &mut Dice, least: u64, doublings: u64) -> u64 {
-    let scale = least << dice.below(doublings);
-    scale + dice.below(scale)
-}
-
-fn assert_each_is_tight(program: impl Fn(&Rig, &mut Dice)) {
-    assert_each_is_within(10, roomy(), program);
-}
-
-/// Runs a program for each seed. None may reserve more than this `share` and 32 MiB past its peak.
-fn assert_each_is_within(share: u64, card: Settings, program: impl Fn(&Rig, &mut Dice)) {
-    let seeds = std::env::var("TALLOW_PROGRAMS").map_or(12, |count| count.parse().unwrap());
-    run(card, |rig| {
-        for seed in 0..seeds {
-            let scope = rig.device.scope("one program");
-            program(rig, &mut Dice(seed));
-            let stats = scope.pool().stats();
-            let (reserved, live) = (stats.reserved.peak, stats.requested.peak);
-            let bound = live + live / share + 32 * MIB;
-            assert!(reserved <= bound, "seed {seed}: {reserved} for {live}");
-        }
-    });
-}
-
-#[test]
-fn loops_whose_blocks_outlive_a_round_stay_tight() {
-    assert_each_is_tight(|rig, dice| {
-        let requests = [(); 48].map(|()| {
-            let longest = if dice.one_in(4) { 48 } else { 6 };
-            (size(dice, MIB, 9), 1 + dice.below(longest))
-        });
-        let mut live = Vec::new();
-        for (now, &(bytes, lifetime)) in (0..48 * ROUNDS).zip(requests.iter().cycle()) {
-            let ended = live.extract_if(.., |&mut (_, end)| end == now);
-            ended.for_each(|(block, _)| rig.free(block));
-            live.push((rig.allocate(bytes), now + lifetime));
-            if now % 48 == 0 {
-                rig.cuda.synchronize(OWN).unwrap();
-            }
-        }
-        live.into_iter().for_each(|(block, _)| rig.free(block));
-    });
-}
-
-#[test]
-fn loops_that_replace_one_of_a_few_tensors_stay_tight() {
-    assert_each_is_tight(|rig, dice| {
-        let mut tensors = vec![None; 3 + dice.below(6) as usize];
-        let steps = (0..8 + dice.below(32))
-            .map(|_| (dice.below(tensors.len() as u64), size(dice, 2 * MIB, 9)));
-        let steps = Vec::from_iter(steps);
-        for _ in 0..ROUNDS {
-            for &(index, bytes) in &steps {
-                let old = tensors[index as usize].replace(rig.allocate(bytes));
-                old.inspect(|&block| rig.free(block));
-            }
-            rig.cuda.synchronize(OWN).unwrap();
-        }
-        tensors.into_iter().flatten().for_each(|one| rig.free(one));
-    });
 }
 
 #[test]
@@ -165,31 +99,6 @@ fn an_event_that_is_recorded_again_unseen_lets_no_memory_be_reused_out_of_order(
 }
 
 #[test]
-fn pipelines_whose_streams_lag_behind_the_host_stay_within_a_quarter() {
-    assert_each_is_within(4, roomy().work(Work::UntilWaited), |rig, dice| {
-        let streams = Vec::from_iter((0..2 + dice.below(4)).map(|_| rig.stream()));
-        let layers = [(); 12].map(|()| size(dice, 8 * MIB, 6));
-        let mut live = VecDeque::new();
-        for (step, &bytes) in layers.iter().cycle().take(120).enumerate() {
-            let stream = streams[step % streams.len()];
-            let block = rig.allocate_on(stream, bytes);
-            rig.sim.kernel(stream, &[block]).unwrap();
-            live.push_back((block, stream));
-            if live.len() > 4 {
-                // As gradients are, it may be freed on a side stream.
-                let (block, owner) = live.pop_front().unwrap();
-                let user = if dice.one_in(2) { streams[0] } else { owner };
-                order(rig, owner, user);
-                rig.sim.kernel(user, &[block]).unwrap();
-                rig.cuda.free_async(block, user).unwrap();
-            }
-        }
-        (live.into_iter()).for_each(|(block, stream)| rig.cuda.free_async(block, stream).unwrap());
-        rig.cuda.synchronize_context().unwrap();
-    });
-}
-
-#[test]
 fn a_stream_that_is_stuck_is_waited_for_once_and_then_the_pool_grows() {
     run(roomy(), |rig| {
         let (stuck, taker) = (rig.stream(), rig.stream());
@@ -200,28 +109,5 @@ fn a_stream_that_is_stuck_is_waited_for_once_and_then_the_pool_grows() {
         rig.step(taker, 4 * GIB);
         assert!(rig.sim.calls("cuEventQuery") - polls < 20);
         assert_eq!(rig.device.stats().reuse.stream_waits, 0);
-    });
-}
-
-#[test]
-fn servers_whose_requests_leave_blocks_behind_stay_tight() {
-    assert_each_is_tight(|rig, dice| {
-        let (weights, mut kept) = (rig.allocate(size(dice, 256 * MIB, 4)), Vec::new());
-        for _ in 0..150 {
-            let (tokens, mut live) = (size(dice, 16, 9), VecDeque::new());
-            for width in [1, 3, 1, tokens.div_ceil(512), 1, 4, 4, 1].repeat(3) {
-                live.push_back(rig.allocate(tokens * width * 3072));
-                if live.len() > 3 {
-                    rig.free(live.pop_front().unwrap());
-                }
-            }
-            kept.push(rig.allocate(size(dice, MIB, 2)));
-            live.into_iter().for_each(|block| rig.free(block));
-            if kept.len() > 50 {
-                rig.free(kept.swap_remove(dice.below(50) as usize));
-            }
-            rig.cuda.synchronize(OWN).unwrap();
-        }
-        (kept.into_iter().chain([weights])).for_each(|block| rig.free(block));
     });
 }

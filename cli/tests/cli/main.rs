@@ -4,6 +4,7 @@ mod cards;
 mod conventions;
 mod counts;
 mod doctor;
+mod footprint;
 mod plan;
 mod recording;
 mod replay;

@@ -1,6 +1,8 @@
 //! Replays traces through tallow, PyTorch and RMM, and writes the tables and charts of the docs.
 
 mod charts;
+mod footprint;
+mod generate;
 mod tables;
 
 use std::path::{Path, PathBuf};
@@ -27,6 +29,10 @@ const ROUNDS: usize = 5;
 pub struct Args {
     /// A folder of traces (.csv or .csv.gz) to use in place of the project's own
     traces: Option<PathBuf>,
+
+    /// Compare only footprints, on this many generated programs of each kind
+    #[arg(long, value_name = "COUNT", conflicts_with = "traces")]
+    generated: Option<u64>,
 
     /// Write the tables and charts into README.md and docs/, instead of target/bench
     #[arg(long, conflicts_with = "traces")]
@@ -66,6 +72,11 @@ impl Contender {
         }
     }
 
+    fn worst_footprint(&self) -> f64 {
+        let all = self.figures.iter().map(|figures| figures.reserved);
+        all.fold(0.0, f64::max)
+    }
+
     /// Geometric.
     fn mean(&self, figure: impl Fn(&Figures) -> f64) -> f64 {
         let logarithms = self.figures.iter().map(|figures| figure(figures).ln());
@@ -90,6 +101,15 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
         cmd!(shell, "cargo build --release --package=tallow-cli"),
         "tallow",
     )?;
+
+    if let Some(count) = args.generated {
+        let table = footprint::table(count, &program, project)?;
+        println!("{table}");
+        if args.publish {
+            tables::publish(shell, "docs/performance.md", "generated", &table)?;
+        }
+        return Ok(());
+    }
 
     let mut tallow = Contender::new("tallow");
     let mut peers = PEERS.map(|(_, name)| Contender::new(name));
@@ -163,7 +183,7 @@ fn measure(replay: Cmd) -> anyhow::Result<Figures> {
         live,
         reserved: required("peak_reserved")? / live,
         smallest: optional("min_capacity").unwrap_or(f64::NAN) / live,
-        nanoseconds: required("ns_per_op")?,
+        nanoseconds: optional("ns_per_op").unwrap_or(f64::NAN),
         driver_ms: optional("driver_ms_second_half").unwrap_or(f64::NAN),
     })
 }

@@ -9,11 +9,7 @@ use super::{Contender, Figures};
 pub(super) fn summary(contenders: &[&Contender]) -> String {
     let tallow = contenders[0].mean(|figures| figures.nanoseconds);
     let rows = contenders.iter().map(|contender| {
-        let worst = contender
-            .figures
-            .iter()
-            .map(|figures| figures.reserved)
-            .fold(0.0, f64::max);
+        let worst = contender.worst_footprint();
         let time = contender.mean(|figures| figures.nanoseconds);
         format!(
             "| {} | {:.3} | {worst:.3} | {:.3} | {time:.0} ns | {:.1} x |\n",
