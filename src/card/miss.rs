@@ -107,7 +107,7 @@ impl Miss<'_> {
     /// its own. The host waits, and only briefly, since a stream may be waiting for the thread.
     fn new_and_moved_pages(&self) -> Rung {
         loop {
-            let next = Work::next_to_finish(&self.work_of_others());
+            let next = Work::next_to_finish(&self.work_in_the_way());
             let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);
             let outcome = Gatherer::new(self.card, self.lane).gather(self.request, reach);
             match next.filter(|_| outcome == Err(Status::NOT_READY)) {
@@ -146,7 +146,8 @@ impl Miss<'_> {
     /// Of several streams that could be waited for, one may be waiting for this one. So the host
     /// first gives each a moment to finish.
     fn streams_that_progress(&self) -> Rung {
-        let pending = self.work_of_others();
+        let (own, mut pending) = (self.lane.stream(), self.work_in_the_way());
+        pending.retain(|work| !work.is_on(&own));
         for work in pending.iter().filter(|_| pending.len() > 1) {
             if work
                 .wait_while_progressing(BRIEF_WAIT / pending.len() as u32)
@@ -158,10 +159,10 @@ impl Miss<'_> {
         Continue(())
     }
 
-    /// The fenced work of other streams that keeps memory from being reused.
-    fn work_of_others(&self) -> Vec<Work> {
-        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work());
-        pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
+    /// The fenced work that keeps memory from the lane.
+    fn work_in_the_way(&self) -> Vec<Work> {
+        let mut pending = self.card.lanes().pending_work(Some(self.lane));
+        pending.retain(|work| work.stream().is_real() && work.is_fenced());
         pending
     }
 

@@ -86,15 +86,22 @@ impl Lanes {
         lane
     }
 
-    /// The unfinished work that keeps free and waiting blocks from other streams, by stream.
-    pub(crate) fn pending_work(&self) -> Vec<Work> {
+    /// The unfinished work that keeps free and waiting blocks from other streams, by stream. The
+    /// `asker` need not wait for its own stream to use its own blocks.
+    pub(crate) fn pending_work(&self, asker: Option<&Arc<Lane>>) -> Vec<Work> {
         let mut all = Vec::new();
         for lane in self.all().iter() {
             let state = lane.lock();
-            all.extend(state.awaited());
-            all.push(state.work_on_free_blocks());
+            let is_asker = asker.is_some_and(|asker| Arc::ptr_eq(asker, lane));
+            let is_in_the_way =
+                |work: &Work| !(work.is_finished() || is_asker && state.is_for(work.stream()));
+            let own = state
+                .awaited()
+                .into_iter()
+                .chain([state.work_on_free_blocks()]);
+            all.extend(own.filter(is_in_the_way));
         }
-        Work::merge(all.iter().filter(|work| !work.is_finished()))
+        Work::merge(&all)
     }
 
     /// Takes lanes that have no pages off the list: those that nobody can use again, and where there

@@ -84,7 +84,7 @@ impl Budget {
             overdraft: if situation.has_pages_leaving {
                 0
             } else {
-                max_page
+                max_page / factor
             },
             may_trade: situation.may_trade,
             max_page,
