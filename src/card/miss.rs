@@ -106,6 +106,7 @@ impl Miss<'_> {
     /// A thread that is far ahead of its streams lets them catch up, or each would need a cache of
     /// its own. The host waits, and only briefly, since a stream may be waiting for the thread.
     fn new_and_moved_pages(&self) -> Rung {
+        self.lane.stream().note_thread();
         loop {
             let next = Work::next_to_finish(&self.work_in_the_way());
             let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);

@@ -41,8 +41,8 @@ pub(crate) struct Timeline {
     epoch: AtomicU64,
     finished: AtomicU64,
     closed: AtomicBool,
-    /// The thread that made the latest prompt fence.
-    last_freer: AtomicU64,
+    /// The thread of its latest miss or prompt fence.
+    thread: AtomicU64,
     /// The epoch that the host has last given up waiting for.
     stuck: AtomicU64,
     /// Oldest first. Held while a fence is made, so that the stream cannot be closed meanwhile.
@@ -83,7 +83,7 @@ impl Timeline {
             stream,
             epoch: AtomicU64::new(1),
             finished: AtomicU64::new(0),
-            last_freer: AtomicU64::new(0),
+            thread: AtomicU64::new(0),
             stuck: AtomicU64::new(0),
             marks: Mutex::new(Rank::Fences, marks),
             followed: Mutex::new(Rank::Leaf, Vec::new()),
@@ -154,8 +154,13 @@ impl Timeline {
 
     /// The same straight after a free, which makes the fence a prompt one.
     pub(crate) fn fence_after_free(&self) {
-        self.last_freer.store(this_thread(), SeqCst);
+        self.note_thread();
         self.fence_in_call(true);
+    }
+
+    /// Notes that the calling thread queues work on it.
+    pub(crate) fn note_thread(&self) {
+        self.thread.store(this_thread(), SeqCst);
     }
 
     fn fence_in_call(&self, is_prompt: bool) {
@@ -209,9 +214,9 @@ impl Timeline {
     }
 
     /// The epoch of the oldest pending fence and when that was made, if this thread is the one that
-    /// frees on the stream, and has not waited for that fence in vain.
+    /// drives the stream, and has not waited for that fence in vain.
     pub(super) fn next_to_finish(&self) -> Option<(Instant, u64)> {
-        (self.is_real() && self.last_freer.load(SeqCst) == this_thread()).then_some(())?;
+        (self.is_real() && self.thread.load(SeqCst) == this_thread()).then_some(())?;
         let marks = self.marks.lock();
         let next = marks.iter().find(|mark| mark.epoch > self.finished())?;
         (next.epoch > self.stuck.load(SeqCst)).then_some((next.made, next.epoch))

@@ -46,7 +46,7 @@ impl Work {
         merged
     }
 
-    /// Of the streams of `all` that this thread frees on, the work up to the oldest pending fence.
+    /// Of the streams of `all` that this thread drives, the work up to the oldest pending fence.
     pub(crate) fn next_to_finish(all: &[Self]) -> Option<Self> {
         let next = (all.iter()).filter_map(|work| Some((work.stream.next_to_finish()?, work)));
         let ((_, epoch), work) = next.min_by_key(|&(next, _)| next)?;
