@@ -108,7 +108,7 @@ impl Miss<'_> {
     fn new_and_moved_pages(&self) -> Rung {
         self.lane.stream().note_thread();
         loop {
-            let next = Work::next_to_finish(&self.work_in_the_way());
+            let next = Work::next_to_finish(&self.card.lanes().pending_work(Some(self.lane)));
             let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);
             let outcome = Gatherer::new(self.card, self.lane).gather(self.request, reach);
             match next.filter(|_| outcome == Err(Status::NOT_READY)) {
@@ -147,8 +147,8 @@ impl Miss<'_> {
     /// Of several streams that could be waited for, one may be waiting for this one. So the host
     /// first gives each a moment to finish.
     fn streams_that_progress(&self) -> Rung {
-        let (own, mut pending) = (self.lane.stream(), self.work_in_the_way());
-        pending.retain(|work| !work.is_on(&own));
+        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work(None));
+        pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
         for work in pending.iter().filter(|_| pending.len() > 1) {
             if work
                 .wait_while_progressing(BRIEF_WAIT / pending.len() as u32)
@@ -158,13 +158,6 @@ impl Miss<'_> {
             }
         }
         Continue(())
-    }
-
-    /// The fenced work that keeps memory from the lane.
-    fn work_in_the_way(&self) -> Vec<Work> {
-        let mut pending = self.card.lanes().pending_work(Some(self.lane));
-        pending.retain(|work| work.stream().is_real() && work.is_fenced());
-        pending
     }
 
     fn guarded_page(&self) -> Rung {
