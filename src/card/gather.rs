@@ -145,7 +145,7 @@ impl<'a> Gatherer<'a> {
         serve: impl FnOnce(LaneGuard<'a>) -> Option<u64>,
     ) -> Outcome<Option<u64>> {
         let (is_miss, has_grown) = (transfer.calls_the_driver(), transfer.creates_pages());
-        let is_loop_block = transfer.changes_homes() && self.mapper.history().is_looping();
+        let is_loop_block = transfer.changes_homes() && self.mapper.history().is_unsettled();
         let block = serve(self.mapper.carry_out(transfer, self.lane, request.zone())?);
         if let Some(address) = block.filter(|_| is_loop_block) {
             self.lane.lock().note_loop_block(address);

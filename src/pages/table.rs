@@ -182,8 +182,8 @@ impl PageTable {
         }
         page.aliases.push((old, last_use));
         let is_looping = self.history.is_looping();
-        page.origin =
-            Some(page.origin.unwrap_or(old)).filter(|&origin| is_looping && origin != new);
+        page.origin = Some(page.origin.unwrap_or(old))
+            .filter(|&origin| self.history.is_unsettled() && origin != new);
         let most = if is_looping {
             MAX_LOOP_ALIASES
         } else {

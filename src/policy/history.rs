@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use super::planner::PagePlan;
-use super::tuning::{LONG_RUN, LOOP_MEMORY, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES};
+use super::tuning::{
+    LONG_RUN, LOOP_MEMORY, MAX_REPEATS, MAX_SHARED_REPEATS, REMEMBERED_MISSES, UNSETTLED_REPEATS,
+};
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -13,6 +15,8 @@ pub(crate) struct History {
     run: (u64, u64),
     /// For how many more moves the pool counts as looping.
     looping: u32,
+    /// The loop has gone on moving pages although it was allowed to grow.
+    is_unsettled: bool,
 }
 
 impl History {
@@ -30,6 +34,11 @@ impl History {
     /// Whether any of the latest misses was part of a loop.
     pub(crate) fn is_looping(&self) -> bool {
         self.looping > 0
+    }
+
+    /// Whether moved pages should return to their origins, since growing has not ended the loop.
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.is_unsettled
     }
 
     /// Whether to skip a page's last few bytes, so that a long run of blocks that are whole pages
@@ -55,6 +64,8 @@ impl History {
                 true => LOOP_MEMORY,
                 false => self.looping.saturating_sub(1),
             };
+            self.is_unsettled =
+                self.looping > 0 && (self.is_unsettled || *count >= UNSETTLED_REPEATS);
         }
     }
 }

@@ -40,6 +40,8 @@ pub(crate) const MIN_SLACK: u64 = 16 * MIB;
 pub(crate) const MAX_REPEATS: u8 = 6;
 /// The same where streams share the pool. There growth tends towards a whole cache for each.
 pub(crate) const MAX_SHARED_REPEATS: u8 = 48;
+/// A few repeats later, growing has not helped. Returning pages then makes each of those blocks a miss.
+pub(crate) const UNSETTLED_REPEATS: u8 = 10;
 /// A loop may grow a pool this share past its peak, which leaves it under 1.10 times its live bytes.
 pub(crate) const LOOP_SLACK_SHARE: u64 = 12;
 /// The same where pages cannot move. Beyond that, idle ones are traded for one that fits.
