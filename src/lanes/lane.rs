@@ -5,22 +5,22 @@ use std::sync::Arc;
 use super::state::LaneState;
 use crate::books::{Counted, Counters, Pool};
 use crate::order::{Timeline, Work};
-use crate::sync::{Mutex, MutexGuard, Rank};
+use crate::sync::{QuickGuard, QuickMutex, Rank};
 
-pub(crate) type LaneGuard<'a> = MutexGuard<'a, LaneState>;
+pub(crate) type LaneGuard<'a> = QuickGuard<'a, LaneState>;
 
 /// Aligned so that two lanes never share a cache line.
 #[repr(align(128))]
 pub(crate) struct Lane {
     pool: Arc<Pool>,
-    state: Mutex<LaneState>,
+    state: QuickMutex<LaneState>,
 }
 
 impl Lane {
     pub(super) fn new(pool: &Arc<Pool>, stream: &Arc<Timeline>) -> Self {
         Self {
             pool: Arc::clone(pool),
-            state: Mutex::new(Rank::Lane, LaneState::new(stream)),
+            state: QuickMutex::new(Rank::Lane, LaneState::new(stream)),
         }
     }
 
@@ -33,7 +33,7 @@ impl Lane {
         self.pool.id() == pool.id()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> LaneGuard<'_> {
         self.state.lock()
     }

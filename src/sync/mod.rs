@@ -6,6 +6,8 @@
 //! Code under these locks may use `Vec` and `Box` freely, although the global allocator may be
 //! tallow's own: each guard marks its thread as [`Inside`], which that allocator respects.
 
+#[cfg(not(all(test, shuttle)))]
+mod quick;
 mod rank;
 
 use std::cell::Cell;
@@ -15,10 +17,14 @@ use std::ops::{Deref, DerefMut};
 use std::sync as locks;
 
 pub(crate) use locks::atomic;
+#[cfg(not(all(test, shuttle)))]
+pub(crate) use quick::{QuickGuard, QuickMutex};
 use rank::Held;
 pub(crate) use rank::{Rank, assert_no_lock_is_held};
 #[cfg(all(test, shuttle))]
 use shuttle::sync as locks;
+#[cfg(all(test, shuttle))]
+pub(crate) use {Mutex as QuickMutex, MutexGuard as QuickGuard};
 
 const POISONED: &str = "an earlier panic left the allocator unusable";
 
@@ -71,7 +77,7 @@ pub(crate) struct Guard<G> {
 }
 
 impl<G> Guard<G> {
-    #[inline]
+    #[inline(always)]
     fn new(rank: Rank, lock: impl FnOnce() -> G) -> Self {
         // First, so that a signal handler never finds the lock held and the thread outside.
         let _inside = Inside::enter();
