@@ -44,16 +44,25 @@ impl<T> RangeMap<T> {
         self.chunks[chunk..].iter().flatten().skip(index)
     }
 
-    /// The entries that lie wholly within `range`.
-    pub(crate) fn within(&self, range: Range<u64>) -> impl Iterator<Item = &Entry<T>> {
-        (self.above(range.start)).take_while(move |(entry, _)| entry.end <= range.end)
+    /// The entries that lie wholly within `range`, in runs that are not empty.
+    pub(crate) fn within(&self, range: Range<u64>) -> impl Iterator<Item = &[Entry<T>]> {
+        let (chunk, mut index) = self.position(range.start);
+        let above =
+            (self.chunks[chunk..].iter()).map(move |all| &all[std::mem::take(&mut index)..]);
+        above.filter(|run| !run.is_empty()).map_while(move |run| {
+            let count = run
+                .iter()
+                .take_while(|(one, _)| one.end <= range.end)
+                .count();
+            (count > 0).then(|| &run[..count])
+        })
     }
 
     /// From the start of the first of those to the end of the last.
     pub(crate) fn span_within(&self, range: Range<u64>) -> Option<Range<u64>> {
-        let (first, _) = self.within(range.clone()).next()?;
+        let (first, _) = self.above(range.start).next()?;
         let (last, _) = (self.below(range.end)).find(|(last, _)| last.end <= range.end)?;
-        Some(first.start..last.end)
+        (first.end <= range.end).then_some(first.start..last.end)
     }
 
     /// The value of the range that contains `address`.
@@ -129,7 +138,12 @@ mod tests {
             let inside = Vec::from_iter(starts.range(from..).take_while(|&&one| one + 8 <= to));
             let span = inside.first().zip(inside.last());
             assert_eq!(map.span_within(from..to), span.map(|(&&a, &&b)| a..b + 8));
-            assert!(map.within(from..to).map(|(_, value)| value).eq(inside));
+            assert!(
+                map.within(from..to)
+                    .flatten()
+                    .map(|(_, value)| value)
+                    .eq(inside)
+            );
             let around = starts.get(&(from / 10 * 10)).filter(|_| from % 10 < 8);
             assert_eq!((map.get(from), map.len()), (around, starts.len()));
         }

@@ -120,7 +120,8 @@ impl Lanes {
             let taken = lane.lock().take_waiting_pages(pages_within);
             for (range, user) in taken {
                 let heir = self.open(lane.pool(), user.stream());
-                let pages = Vec::from_iter(self.owners.read().within(range.clone()).cloned());
+                let pages =
+                    Vec::from_iter(self.owners.read().within(range.clone()).flatten().cloned());
                 for (page, _) in pages {
                     self.clear_owner(page.clone());
                     self.set_owner(page, &heir);

@@ -95,6 +95,18 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
+    /// The pages of `lane` that a loop has moved away from their origins.
+    pub(super) fn displaced(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
+        let (mut idle, state) = (Self::new(Offer::ALL), lane.lock());
+        for block in state.heap().free_blocks(mapper.pages.properties().granule) {
+            if let Some(range) = mapper.table.displaced_within(block.range.clone()) {
+                idle.add(mapper, 0, &FreeBlock { range, ..block });
+            }
+        }
+        idle.lanes.push((lane, state));
+        idle
+    }
+
     /// Adds the pages of `lane` whose epochs are at most `epoch`.
     pub(crate) fn include(
         &mut self,
@@ -143,10 +155,12 @@ impl<'a> IdlePages<'a> {
             }
             let earlier = self.pages.len();
             visit(&block, self.add(mapper, finished, &block));
-            found += self.pages[earlier..]
-                .iter()
-                .map(IdlePage::size)
-                .sum::<u64>();
+            if has_many {
+                found += self.pages[earlier..]
+                    .iter()
+                    .map(IdlePage::size)
+                    .sum::<u64>();
+            }
         }
     }
 
@@ -155,18 +169,18 @@ impl<'a> IdlePages<'a> {
         self.offer.has_zone(block.zone).then_some(())?;
         let (lane, offer) = (self.lanes.len() as u32, self.offer);
         let mut span: Option<Range<u64>> = None;
-        for (home, number) in mapper.table.mappings().within(block.range.clone()) {
-            span.get_or_insert(home.clone()).end = home.end;
-            if offer.has_size(home.end - home.start) {
-                self.pages.push(IdlePage {
-                    home: home.clone(),
-                    number: *number,
-                    zone: block.zone,
-                    epoch: block.epoch,
-                    is_finished: block.epoch <= finished,
-                    lane,
-                });
-            }
+        for homes in mapper.table.mappings().within(block.range.clone()) {
+            span.get_or_insert(homes[0].0.clone()).end = homes[homes.len() - 1].0.end;
+            let offered = (homes.iter()).filter(|(home, _)| offer.has_size(home.end - home.start));
+            self.pages.reserve(homes.len());
+            self.pages.extend(offered.map(|(home, number)| IdlePage {
+                home: home.clone(),
+                number: *number,
+                zone: block.zone,
+                epoch: block.epoch,
+                is_finished: block.epoch <= finished,
+                lane,
+            }));
         }
         span
     }

@@ -16,6 +16,8 @@ pub(super) struct PageTable {
     pages: BTreeMap<u64, Page>,
     /// Every home and alias, with the number of its page.
     mappings: RangeMap<usize>,
+    /// By a page's home, the one that it has left for a block of a loop, and returns to once it is idle.
+    origins: BTreeMap<u64, u64>,
     spare_numbers: Vec<usize>,
     holes: Holes,
     garbage: Vec<Garbage>,
@@ -31,8 +33,6 @@ struct Page {
     aliases: Vec<(u64, Work)>,
     /// Small, and unique among the card's pages.
     number: usize,
-    /// The home that it has left for a block of a loop, and returns to once it is idle.
-    origin: Option<u64>,
 }
 
 /// A driver call that is still to be made. It stays on the list until it has succeeded.
@@ -63,6 +63,7 @@ impl PageTable {
         Self {
             pages: BTreeMap::new(),
             mappings: RangeMap::default(),
+            origins: BTreeMap::new(),
             spare_numbers: Vec::new(),
             holes: Holes::new(properties.addresses.clone(), properties.granule),
             garbage: Vec::new(),
@@ -114,10 +115,17 @@ impl PageTable {
 
     /// Where the page at `home` is to return to, if it is still mapped there.
     pub(super) fn origin(&self, home: u64) -> Option<u64> {
-        let Page {
-            origin, aliases, ..
-        } = &self.pages[&home];
-        origin.filter(|origin| aliases.iter().any(|(alias, _)| alias == origin))
+        let origin = *self.origins.get(&home)?;
+        let mut aliases = self.pages[&home].aliases.iter();
+        aliases.any(|&(alias, _)| alias == origin).then_some(origin)
+    }
+
+    /// The part of `range` from the first page that has an origin to the last, if there is any.
+    pub(super) fn displaced_within(&self, range: Range<u64>) -> Option<Range<u64>> {
+        let mut homes = self.origins.range(range.clone()).map(|(&home, _)| home);
+        let first = homes.next()?;
+        let last = homes.next_back().unwrap_or(first);
+        Some(first..range.end.min(last + self.pages[&last].size))
     }
 
     pub(super) fn handle(&self, home: u64) -> Handle {
@@ -167,7 +175,6 @@ impl PageTable {
             size: home.end - home.start,
             aliases: Vec::new(),
             number,
-            origin: None,
         };
         self.pages.insert(home.start, page);
         self.mappings.insert(home, number);
@@ -181,16 +188,16 @@ impl PageTable {
             None => self.mappings.insert(new..new + page.size, page.number),
         }
         page.aliases.push((old, last_use));
-        let is_looping = self.history.is_looping();
-        page.origin = Some(page.origin.unwrap_or(old))
-            .filter(|&origin| self.history.is_unsettled() && origin != new);
-        let most = if is_looping {
+        let origin = self.origins.remove(&old).unwrap_or(old);
+        let origin = (self.history.is_unsettled() && origin != new).then_some(origin);
+        self.origins.extend(origin.map(|origin| (new, origin)));
+        let most = if self.history.is_looping() {
             MAX_LOOP_ALIASES
         } else {
             MAX_ALIASES
         };
         while page.aliases.len() > most * usize::from(self.has_aliases) {
-            let oldest = (page.aliases.iter()).position(|&(alias, _)| Some(alias) != page.origin);
+            let oldest = (page.aliases.iter()).position(|&(alias, _)| Some(alias) != origin);
             let (oldest, last_use) = page.aliases.remove(oldest.unwrap_or(0));
             self.discard_mapping(oldest, Addresses::Common, Some(last_use), pool);
         }
@@ -218,6 +225,7 @@ impl PageTable {
         pool: &Arc<Pool>,
     ) {
         let page = self.pages.remove(&home).expect("a page's home");
+        self.origins.remove(&home);
         self.spare_numbers.push(page.number);
         for (alias, _) in page.aliases {
             self.discard_mapping(alias, Addresses::Common, last_use.clone(), pool);

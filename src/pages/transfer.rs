@@ -12,7 +12,7 @@ use crate::books::Entry;
 use crate::heap::Zone;
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
-use crate::policy::{Offer, PagePlan};
+use crate::policy::PagePlan;
 use crate::safeguard::Safeguard;
 
 /// A [`PagePlan`] whose idle pages have been taken out of their lanes.
@@ -133,8 +133,7 @@ impl Mapper<'_> {
     /// Returns the idle pages of `lane` that a loop has moved to where they came from. Each round
     /// then starts from the same layout, makes the same moves, and finds them mapped already.
     pub(crate) fn return_to_origins(&mut self, lane: &Arc<Lane>) {
-        let mut idle = IdlePages::new(Offer::ALL);
-        idle.include(self, lane, lane.lock(), u64::MAX);
+        let idle = IdlePages::displaced(self, lane);
         let pages = idle.list().iter().enumerate();
         let (chosen, origins): (Vec<_>, Vec<_>) = pages
             .filter_map(|(index, page)| Some((index, self.table.origin(page.home.start)?)))
