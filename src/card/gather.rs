@@ -11,7 +11,7 @@ use crate::heap::{FreeBlock, Request, Zone};
 use crate::lanes::{Lane, LaneGuard};
 use crate::order::Work;
 use crate::pages::{IdlePages, Mapper, Transfer};
-use crate::policy::tuning::{MANY_LANES, SAMPLE};
+use crate::policy::tuning::{MANY_LANES, SAMPLED_BLOCKS};
 use crate::policy::{self, Budget, Goal, Offer, PagePlan, Situation};
 
 /// Whose idle pages a miss may take, and how far it may grow. Each includes those before it.
@@ -298,7 +298,7 @@ impl<'a> Gatherer<'a> {
             let enough = state
                 .heap()
                 .free_blocks(size)
-                .take(SAMPLE)
+                .take(SAMPLED_BLOCKS)
                 .filter(is_enough);
             let block = enough.min_by_key(|block| block.range.end - block.range.start)?;
             let idle = IdlePages::of_block(&self.mapper, donor, state, block);

@@ -107,13 +107,17 @@ impl Miss<'_> {
     /// its own. The host waits, and only briefly, since a stream may be waiting for the thread.
     fn new_and_moved_pages(&self) -> Rung {
         self.lane.stream().note_thread();
+        let mut pending = self.card.lanes().work_in_the_way_of(self.lane);
         loop {
-            let next = Work::next_to_finish(&self.card.lanes().pending_work(Some(self.lane)));
+            let next = Work::next_to_finish(&pending);
             let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);
             let outcome = Gatherer::new(self.card, self.lane).gather(self.request, reach);
-            match next.filter(|_| outcome == Err(Status::NOT_READY)) {
-                Some(work) => work.wait_once(BRIEF_WAIT),
-                None => return tried(outcome),
+            let Some(work) = next.filter(|_| outcome == Err(Status::NOT_READY)) else {
+                return tried(outcome);
+            };
+            if work.wait_while_progressing(BRIEF_WAIT).is_err() {
+                // The others may be behind the same thing.
+                pending.drain(..).for_each(|work| work.note_stuck());
             }
             self.own_blocks()?;
         }
@@ -147,7 +151,7 @@ impl Miss<'_> {
     /// Of several streams that could be waited for, one may be waiting for this one. So the host
     /// first gives each a moment to finish.
     fn streams_that_progress(&self) -> Rung {
-        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work(None));
+        let (own, mut pending) = (self.lane.stream(), self.card.lanes().pending_work());
         pending.retain(|work| !work.is_on(&own) && work.stream().is_real() && work.is_fenced());
         for work in pending.iter().filter(|_| pending.len() > 1) {
             if work

@@ -70,7 +70,7 @@ impl Card {
     /// The work that keeps memory from being reused, on the streams of the context with this id.
     /// To be called before the host waits for that context.
     pub(crate) fn work_in(&self, context: u64) -> Vec<Work> {
-        let mut all = self.lanes().pending_work(None);
+        let mut all = self.lanes().pending_work();
         all.retain(|work| work.stream().context() == Some(context));
         all.iter()
             .map(|work| Work::end_epoch(work.stream()))

@@ -78,7 +78,7 @@ impl Lanes {
         sum
     }
 
-    /// Those of the idle pages in a lane.
+    /// The bytes of a lane's idle pages.
     pub(crate) fn idle_bytes(&self, state: &mut LaneState) -> u64 {
         let owners = self.owners.read();
         state.idle_bytes(self.granule, |block| owners.span_within(block))

@@ -51,6 +51,15 @@ impl Lane {
         self.lock().work_on_free_blocks()
     }
 
+    /// The unfinished work that may use its free and waiting blocks.
+    pub(super) fn pending_work(&self) -> Vec<Work> {
+        let state = self.lock();
+        let mut all = state.awaited();
+        all.extend((state.levels().cached > 0).then(|| state.work_on_free_blocks()));
+        all.retain(|work| !work.is_finished());
+        all
+    }
+
     /// How far its free blocks are safe for `taker`, or can be made so by a wait: one that stalls
     /// nothing, or any prompt one if the taker `may_wait`.
     pub(crate) fn usable_by(&self, taker: &Arc<Timeline>, may_wait: bool) -> Work {

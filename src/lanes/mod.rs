@@ -86,21 +86,23 @@ impl Lanes {
         lane
     }
 
-    /// The unfinished work that keeps free and waiting blocks from other streams, by stream. The
-    /// `asker` need not wait for its own stream to use its own blocks.
-    pub(crate) fn pending_work(&self, asker: Option<&Arc<Lane>>) -> Vec<Work> {
-        let mut all = Vec::new();
-        for lane in self.all().iter() {
-            let state = lane.lock();
-            let is_asker = asker.is_some_and(|asker| Arc::ptr_eq(asker, lane));
-            let is_in_the_way =
-                |work: &Work| !(work.is_finished() || is_asker && state.is_for(work.stream()));
-            let own = state
-                .awaited()
-                .into_iter()
-                .chain([state.work_on_free_blocks()]);
-            all.extend(own.filter(is_in_the_way));
-        }
+    /// The unfinished work that keeps free and waiting blocks from other streams, by stream.
+    pub(crate) fn pending_work(&self) -> Vec<Work> {
+        let all = Vec::from_iter(self.all().iter().flat_map(|lane| lane.pending_work()));
+        Work::merge(&all)
+    }
+
+    /// The part of that which keeps blocks of its pool from `asker`.
+    pub(crate) fn work_in_the_way_of(&self, asker: &Arc<Lane>) -> Vec<Work> {
+        let (mut all, own) = (asker.pending_work(), asker.stream());
+        all.retain(|work| !work.is_on(&own));
+        let is_other = |lane: &&Arc<Lane>| lane.is_in(asker.pool()) && !Arc::ptr_eq(lane, asker);
+        all.extend(
+            self.all()
+                .iter()
+                .filter(is_other)
+                .flat_map(|lane| lane.pending_work()),
+        );
         Work::merge(&all)
     }
 

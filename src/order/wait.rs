@@ -51,11 +51,14 @@ impl Waiter {
     }
 
     /// Like [`Self::wait_for`], but work that a capture keeps from being fenced gets its time too.
-    pub(crate) fn insist_on(&mut self, work: &Work) -> Outcome {
+    pub(crate) fn wait_through_captures(&mut self, work: &Work) -> Outcome {
+        let deadline = Instant::now() + self.stall;
         loop {
-            let is_last = self.start.elapsed() >= STALL;
             self.wait_for(work)?;
-            if is_last || work.is_finished() {
+            if work.is_finished() || !work.stream().is_real() {
+                return Ok(());
+            } else if Instant::now() >= deadline {
+                self.stall = BRIEF_WAIT;
                 return Ok(());
             }
             std::thread::sleep(POLL_INTERVAL);

@@ -48,7 +48,8 @@ impl Work {
 
     /// Of the streams of `all` that this thread drives, the work up to the oldest pending fence.
     pub(crate) fn next_to_finish(all: &[Self]) -> Option<Self> {
-        let next = (all.iter()).filter_map(|work| Some((work.stream.next_to_finish()?, work)));
+        let pending = all.iter().filter(|work| !work.is_finished());
+        let next = pending.filter_map(|work| Some((work.stream.next_to_finish()?, work)));
         let ((_, epoch), work) = next.min_by_key(|&(next, _)| next)?;
         Some(Self::new(&work.stream, epoch))
     }
@@ -115,11 +116,9 @@ impl Work {
         Ok(())
     }
 
-    /// Blocks for up to `limit`. If that is in vain, it is not [next](Self::next_to_finish) again.
-    pub(crate) fn wait_once(&self, limit: Duration) {
-        if self.wait_while_progressing(limit).is_err() {
-            self.stream.note_stuck(self.epoch);
-        }
+    /// Keeps it from being [next](Self::next_to_finish) again.
+    pub(crate) fn note_stuck(&self) {
+        self.stream.note_stuck(self.epoch);
     }
 
     /// Like [`Self::wait_on_host`], but gives [`Status::NOT_READY`] once the stream has passed no

@@ -7,7 +7,7 @@ use super::Mapper;
 use crate::heap::{FreeBlock, Zone};
 use crate::lanes::{Lane, LaneGuard, LaneState};
 use crate::order::{FenceTimes, Timeline, Work};
-use crate::policy::tuning::SAMPLE;
+use crate::policy::tuning::SAMPLED_BLOCKS;
 use crate::policy::{IdlePage, Offer};
 
 /// Idle pages, which stay so because their lanes are locked. Make no driver call while it lasts.
@@ -69,7 +69,12 @@ impl<'a> IdlePages<'a> {
         offer: Offer,
     ) -> (Self, Vec<Range<u64>>) {
         let (mut idle, granule) = (Self::new(offer), mapper.pages.properties().granule);
-        let ends = state.heap().ends(zone, SAMPLE).map(|end| end.range);
+        let count = if offer.enough() == u64::MAX {
+            usize::MAX
+        } else {
+            SAMPLED_BLOCKS
+        };
+        let ends = state.heap().ends(zone, count).map(|end| end.range);
         let mut edges: Vec<_> = ends.filter(|end| end.end - end.start < granule).collect();
         idle.search(mapper, &mut state, offer.enough(), |block, pages| {
             let Range { start, end } = block.range;
@@ -134,7 +139,7 @@ impl<'a> IdlePages<'a> {
     }
 
     /// Adds the pages of the lane that will be listed next, and shows `visit` each free block with
-    /// the span of its pages. After a [`SAMPLE`] of blocks, it stops once it has `enough` bytes.
+    /// the span of its pages. After [`SAMPLED_BLOCKS`], it stops once it has `enough` bytes.
     fn search(
         &mut self,
         mapper: &Mapper<'_>,
@@ -143,14 +148,19 @@ impl<'a> IdlePages<'a> {
         mut visit: impl FnMut(&FreeBlock, Option<Range<u64>>),
     ) {
         let (granule, finished) = (mapper.pages.properties().granule, state.stream().finished());
-        let has_many = enough < u64::MAX && state.heap().free_blocks(granule).nth(SAMPLE).is_some();
+        let has_many = enough < u64::MAX
+            && state
+                .heap()
+                .free_blocks(granule)
+                .nth(SAMPLED_BLOCKS)
+                .is_some();
         let enough = match has_many {
             true => enough.min(mapper.lanes.idle_bytes(state)),
             false => u64::MAX,
         };
         let mut found = 0;
         for (visited, block) in state.heap().free_blocks(granule).enumerate() {
-            if visited >= SAMPLE && found >= enough {
+            if visited >= SAMPLED_BLOCKS && found >= enough {
                 break;
             }
             let earlier = self.pages.len();

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 
 use super::growth::{self, Budget, Filling};
 use super::sizes::{Rounding, pages_to_release};
-use super::tuning::{CHOICE, MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, WORTH_CONTINUING_SHARE};
+use super::tuning::{
+    MOSTLY_MOVED_SHARE, OWN_PLACE_BYTES, SAMPLED_BYTES_FACTOR, WORTH_CONTINUING_SHARE,
+};
 use super::view::{IdlePage, View};
 use super::windows::{self, Need};
 use crate::heap::{Request, Zone};
@@ -102,7 +104,7 @@ impl Offer {
             largest: if needs_small_page { granule } else { u64::MAX },
             enough: match may_use_headroom {
                 true => u64::MAX,
-                false => budget.map_or(0, |_| CHOICE * pages),
+                false => budget.map_or(0, |_| SAMPLED_BYTES_FACTOR * pages),
             },
         }
     }

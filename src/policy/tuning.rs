@@ -40,7 +40,8 @@ pub(crate) const MIN_SLACK: u64 = 16 * MIB;
 pub(crate) const MAX_REPEATS: u8 = 6;
 /// The same where streams share the pool. There growth tends towards a whole cache for each.
 pub(crate) const MAX_SHARED_REPEATS: u8 = 48;
-/// A few repeats later, growing has not helped. Returning pages then makes each of those blocks a miss.
+/// After this many, growing has not ended the loop, and moved pages return to their origins. That
+/// makes each of their blocks a miss, so it comes last.
 pub(crate) const UNSETTLED_REPEATS: u8 = 10;
 /// A loop may grow a pool this share past its peak, which leaves it under 1.10 times its live bytes.
 pub(crate) const LOOP_SLACK_SHARE: u64 = 12;
@@ -59,9 +60,9 @@ pub(crate) const LONG_RUN: u64 = 256 * MIB;
 
 /// A miss looks at so many of a lane's free blocks and ends, unless it needs more, so that it does
 /// not cost as much as the pool holds.
-pub(crate) const SAMPLE: usize = 128;
+pub(crate) const SAMPLED_BLOCKS: usize = 128;
 /// It looks on until it has seen this many times its size in idle pages, to have a choice.
-pub(crate) const CHOICE: u64 = 2;
+pub(crate) const SAMPLED_BYTES_FACTOR: u64 = 2;
 /// A miss visits every listed lane, so beyond this many, those without pages leave the list.
 pub(crate) const MANY_LANES: usize = 16;
 /// Sorting the mappings of some pages costs about as much as walking past this many times more.

@@ -55,7 +55,7 @@ pub(crate) struct Route {
     pool: Option<Weak<OpenPool>>,
 }
 
-/// A route, and what keeps its pool open, so that its lane is not dropped in the middle of a miss.
+/// A route, and what keeps its pool open, so that the pool does not end in the middle of a miss.
 pub(crate) type OpenRoute = (Route, Option<Arc<OpenPool>>);
 
 impl Route {

@@ -99,15 +99,17 @@ fn an_event_that_is_recorded_again_unseen_lets_no_memory_be_reused_out_of_order(
 }
 
 #[test]
-fn a_stream_that_is_stuck_is_waited_for_once_and_then_the_pool_grows() {
+fn of_many_streams_that_are_stuck_one_is_waited_for_once_and_then_the_pool_grows() {
     run(roomy(), |rig| {
-        let (stuck, taker) = (rig.stream(), rig.stream());
-        let _kernel = rig.sim.hold(stuck, &[]).unwrap();
-        rig.use_and_free(stuck, 8 * GIB);
-        rig.allocate_on(taker, 4 * GIB);
-        let polls = rig.sim.calls("cuEventQuery");
-        rig.step(taker, 4 * GIB);
-        assert!(rig.sim.calls("cuEventQuery") - polls < 20);
+        let streams = [(); 8].map(|()| rig.stream());
+        let blocks = streams.map(|stream| rig.allocate_on(stream, GIB));
+        let _kernels = streams.map(|stream| rig.sim.hold(stream, &[]).unwrap());
+        for (block, stream) in blocks.into_iter().zip(streams) {
+            rig.cuda.free_async(block, stream).unwrap();
+        }
+        rig.allocate(4 * GIB);
+        rig.step(OWN, 4 * GIB);
+        assert_eq!(rig.sim.calls("cuEventSynchronize"), 1);
         assert_eq!(rig.device.stats().reuse.stream_waits, 0);
     });
 }

@@ -46,7 +46,7 @@ impl Supply {
         // So that later frees are not given up with these.
         all.iter()
             .for_each(|work| _ = Work::end_epoch(work.stream()));
-        all.retain(|work| waiter.insist_on(work).is_ok());
+        all.retain(|work| waiter.wait_through_captures(work).is_ok());
         lanes.iter().for_each(|lane| lane.lock().give_up_on(&all));
     }
 
