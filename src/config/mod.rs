@@ -187,6 +187,11 @@ impl Config {
                 .ok_or_else(|| {
                     ConfigError(format!("unknown key {key:?}; the keys are {}", keys()))
                 })?;
+            if let Some(other) = setting_inside(value) {
+                return Err(ConfigError(format!(
+                    "the value of {key} runs on into {other:?}; put a comma between settings"
+                )));
+            }
             set(config, value).map_err(|why| ConfigError(format!("bad value for {key}: {why}")))
         })
     }
@@ -255,6 +260,19 @@ const KEYS: &[(&str, Setter)] = &[
     }),
 ];
 
+/// A further setting after the wrong separator, which would pass for part of a file's name.
+fn setting_inside(value: &str) -> Option<&str> {
+    let mut separators = value.match_indices(|c: char| c.is_whitespace() || ";:|&".contains(c));
+    separators.find_map(|(start, separator)| {
+        let rest = value[start + separator.len()..].trim_start();
+        let word = rest.split_once([':', '='])?.0.trim_end();
+        let is_known = Config::keys().any(|key| key == word);
+        // Spaces are usual in names and semicolons are not, so there a misspelt key counts too.
+        let could_be_key = word.chars().all(|c| c.is_ascii_alphabetic() || c == '_');
+        (is_known || (separator == ";" && could_be_key)).then_some(rest)
+    })
+}
+
 fn switch(text: &str) -> Result<bool, String> {
     choice(text, &[("true", true), ("false", false)])
 }
@@ -290,6 +308,26 @@ mod tests {
             .slack(Size::percent(5.0));
         assert_eq!(" enabled : False, limit:3 GiB,slack:5%,".parse(), Ok(built));
         assert_eq!("".parse(), Ok(Config::default()));
+    }
+
+    #[test]
+    fn a_setting_is_never_taken_for_part_of_a_name() {
+        for separator in [";", "; ", " ", "\n", "|", "&", ":"] {
+            for other in ["limit:1MiB", "limit = 1MiB"] {
+                assert_eq!(
+                    refusal(&format!("trace:a.csv{separator}{other}")),
+                    format!(
+                        "TALLOW_CONF: the value of trace runs on into {other:?}; put a comma \
+                         between settings"
+                    )
+                );
+            }
+        }
+        assert!(refusal("trace:a.csv;limt:1MiB").contains("\"limt:1MiB\""));
+        for name in ["run at 12:30.csv", "limit=1/a;b.csv", "no limit/a:b.csv"] {
+            let parsed = format!("trace:{name}").parse();
+            assert_eq!(parsed, Ok(Config::default().trace(name)));
+        }
     }
 
     #[test]
