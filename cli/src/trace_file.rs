@@ -18,7 +18,8 @@ pub struct TraceFile {
     #[arg(value_name = "TRACE")]
     path: PathBuf,
 
-    /// The card to take from a file that covers several [default: the busiest]
+    /// The card to take from a file that covers several [default: one that ran out of memory, or
+    /// else the busiest]
     #[arg(long, value_name = "ORDINAL")]
     device: Option<u32>,
 }

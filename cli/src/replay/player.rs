@@ -55,7 +55,10 @@ impl Player {
         for step in steps {
             let stream = self.streams[usize::from(step.stream)];
             match step.kind {
-                Kind::Allocate | Kind::AllocateShared => self.allocate(step, stream)?,
+                Kind::Allocate | Kind::AllocateShared | Kind::AllocatePlainly => {
+                    self.allocate(step, stream)?
+                }
+                Kind::FreePlainly => self.free_plainly(step)?,
                 Kind::Free => self.free(step, stream)?,
                 Kind::Wait => self.card.cuda.synchronize(stream)?,
             }
@@ -66,7 +69,12 @@ impl Player {
 
     fn allocate(&mut self, step: &Step, stream: Stream) -> Result<(), Stop> {
         let Card { sim, cuda } = self.card;
-        let address = match cuda.alloc_async(step.bytes, stream) {
+        let is_plain = step.kind == Kind::AllocatePlainly;
+        let outcome = match is_plain {
+            true => cuda.alloc(step.bytes),
+            false => cuda.alloc_async(step.bytes, stream),
+        };
+        let address = match outcome {
             Err(Code::OUT_OF_MEMORY) => return Err(Stop::OutOfMemory),
             result => result?,
         };
@@ -82,7 +90,7 @@ impl Player {
             )));
         }
         self.live.insert(address, end);
-        if self.holds_work {
+        if self.holds_work && !is_plain {
             sim.kernel(stream, &[address])?;
         }
         if step.kind == Kind::AllocateShared {
@@ -104,6 +112,12 @@ impl Player {
             sim.kernel(stream, &[address])?;
         }
         Ok(cuda.free_async(address, stream)?)
+    }
+
+    fn free_plainly(&mut self, step: &Step) -> Result<(), Stop> {
+        let address = self.addresses[step.slot as usize];
+        self.live.remove(&address);
+        Ok(self.card.cuda.free(address)?)
     }
 }
 

@@ -11,9 +11,29 @@ pub enum Kind {
     AllocateShared,
     Free,
     Wait,
+    /// With `cuMemAlloc`, which tallow leaves to the driver.
+    AllocatePlainly,
+    FreePlainly,
 }
 
-const KINDS: [Kind; 4] = [Kind::Allocate, Kind::AllocateShared, Kind::Free, Kind::Wait];
+const KINDS: [Kind; 6] = [
+    Kind::Allocate,
+    Kind::AllocateShared,
+    Kind::Free,
+    Kind::Wait,
+    Kind::AllocatePlainly,
+    Kind::FreePlainly,
+];
+
+impl Kind {
+    /// The kind of step that frees what this kind has allocated.
+    fn undoing(self) -> Self {
+        match self {
+            Self::AllocatePlainly => Self::FreePlainly,
+            _ => Self::Free,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
@@ -45,23 +65,24 @@ impl Program {
                         .pop()
                         .or_else(|| fresh_slots.next())
                         .unwrap_or_default();
-                    (
-                        Kind::Allocate,
-                        trace.block(id).bytes,
-                        slot,
-                        trace.block(id).stream,
-                    )
+                    let block = trace.block(id);
+                    // `cuMemAlloc` refuses a size of 0.
+                    let kind = match trace.is_by_driver(id) && block.bytes > 0 {
+                        true => Kind::AllocatePlainly,
+                        false => Kind::Allocate,
+                    };
+                    (kind, block.bytes, slot, block.stream)
                 }
                 Action::Free { block, stream } => {
                     let origin = origins[block as usize]
                         .take()
                         .expect("a block is freed once, while it is live");
                     let origin = &mut steps[origin as usize];
-                    if u32::from(origin.stream) != stream {
+                    if origin.kind == Kind::Allocate && u32::from(origin.stream) != stream {
                         origin.kind = Kind::AllocateShared;
                     }
                     spare_slots.push(origin.slot);
-                    (Kind::Free, origin.bytes, origin.slot, stream)
+                    (origin.kind.undoing(), origin.bytes, origin.slot, stream)
                 }
                 Action::Wait { stream } => (Kind::Wait, 0, 0, stream),
                 Action::Map { .. } | Action::Unmap { .. } | Action::OutOfMemory { .. } => continue,
@@ -77,7 +98,7 @@ impl Program {
             });
         }
         let free = |origin: u32| Step {
-            kind: Kind::Free,
+            kind: steps[origin as usize].kind.undoing(),
             ..steps[origin as usize]
         };
         let cleanup = origins.into_iter().flatten().map(free).collect();

@@ -191,10 +191,14 @@ fn play_quickly(
             streams[usize::from(step.stream)],
             &mut addresses[step.slot as usize],
         );
-        if step.kind == Kind::Free {
-            cuda.free_async(*address, stream)?;
-        } else {
-            *address = cuda.alloc_async(step.bytes, stream)?;
+        match step.kind {
+            Kind::Allocate | Kind::AllocateShared => {
+                *address = cuda.alloc_async(step.bytes, stream)?
+            }
+            Kind::Free => cuda.free_async(*address, stream)?,
+            Kind::AllocatePlainly => *address = cuda.alloc(step.bytes)?,
+            Kind::FreePlainly => cuda.free(*address)?,
+            Kind::Wait => {}
         }
     }
     Ok(())

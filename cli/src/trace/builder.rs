@@ -37,26 +37,25 @@ impl Builder {
         Ok(self.histories.entry(device as u32).or_default())
     }
 
-    /// The trace of card `device`, or else of the card with the most allocations.
+    /// The trace of card `device`, or else of one that ran out of memory, or else of the busiest.
     pub fn finish(mut self, format: Format, device: Option<u32>) -> Result<Trace> {
+        let ran_out = self.devices(|history| history.has_run_out);
         self.histories
             .retain(|_, history| !history.blocks.is_empty());
-        let busiest = self
-            .histories
-            .iter()
-            .rev()
-            .max_by_key(|(_, history)| history.blocks.len());
-        let busiest = *busiest
-            .with_context(|| format!("this {format} has no allocations"))?
-            .0;
-        let cards: Vec<_> = self.histories.keys().map(u32::to_string).collect();
-        let cards = cards.join(", ");
+        let (&foremost, _) = (self.histories.iter().rev())
+            .max_by_key(|(_, history)| (history.has_run_out, history.blocks.len()))
+            .with_context(|| format!("this {format} has no allocations"))?;
+        let cards = self.devices(|_| true);
         if device.is_none() && self.histories.len() > 1 {
             self.warnings.push(format!(
-                "the file covers devices {cards}; this is device {busiest}, and --device picks another"
+                "the file covers devices {cards}; this is device {foremost}, and --device picks another"
             ));
         }
-        let device = device.unwrap_or(busiest);
+        let device = device.unwrap_or(foremost);
+        let is_telling = self.histories.len() > 1 || ran_out != device.to_string();
+        if !ran_out.is_empty() && is_telling {
+            (self.warnings).push(format!("memory ran out on device {ran_out}"));
+        }
         let Some(history) = self.histories.remove(&device) else {
             bail!("there are no allocations on device {device}, only on {cards}");
         };
@@ -67,13 +66,24 @@ impl Builder {
         );
         Ok(trace)
     }
+
+    /// As in `0, 2`.
+    fn devices(&self, is_wanted: impl Fn(&History) -> bool) -> String {
+        let wanted = (self.histories.iter()).filter(|(_, history)| is_wanted(history));
+        let names: Vec<_> = wanted.map(|(device, _)| device.to_string()).collect();
+        names.join(", ")
+    }
 }
 
 /// One card's events.
 #[derive(Default)]
 pub struct History {
     blocks: Vec<Block>,
+    by_driver: Vec<BlockId>,
     events: Vec<Event>,
+    has_run_out: bool,
+    /// Those that matter only if this card is chosen.
+    warnings: Vec<String>,
     /// Blocks that were already live when the file's history began.
     older: Vec<BlockId>,
     /// Likewise for reserved memory.
@@ -95,14 +105,31 @@ impl History {
         self.live.contains_key(&key)
     }
 
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
+    }
+
     pub fn allocate(&mut self, request: Request) -> Result<()> {
-        let block = self.add_block(request)?;
+        let stream = self.stream(request.stream)?;
+        let block = self.add_block(request, stream)?;
+        self.push(Action::Allocate(block))
+    }
+
+    /// Adds a block that the driver served. The request's stream is not used.
+    pub fn allocate_by_driver(&mut self, request: Request) -> Result<()> {
+        let block = self.add_block(request, 0)?;
+        self.by_driver.push(block);
         self.push(Action::Allocate(block))
     }
 
     /// Adds a block that was live before the first event.
     pub fn predate(&mut self, request: Request) -> Result<()> {
-        let block = self.add_block(request)?;
+        let stream = self.stream(request.stream)?;
+        let block = self.add_block(request, stream)?;
         self.older.push(block);
         Ok(())
     }
@@ -143,6 +170,7 @@ impl History {
 
     /// An absurd request is what a program really asked for, so it is clamped and not refused.
     pub fn out_of_memory(&mut self, bytes: u64, available: u64, owner: OwnerId) -> Result<()> {
+        self.has_run_out = true;
         self.push(Action::OutOfMemory {
             bytes: bytes.min(limits::BYTES),
             available: available.min(limits::BYTES),
@@ -150,17 +178,16 @@ impl History {
         })
     }
 
-    fn add_block(&mut self, request: Request) -> Result<BlockId> {
+    fn add_block(&mut self, request: Request, stream: u32) -> Result<BlockId> {
         let Request {
             key,
             bytes,
             address,
-            stream,
             owner,
+            ..
         } = request;
         check_extent(address, bytes)?;
         check_count(self.blocks.len())?;
-        let stream = self.stream(stream)?;
         let Entry::Vacant(entry) = self.live.entry(key) else {
             bail!("block {key} is allocated again while it is still live");
         };
@@ -202,8 +229,9 @@ impl History {
         format: Format,
         device: u32,
         owners: Owners,
-        warnings: Vec<String>,
+        mut warnings: Vec<String>,
     ) -> Trace {
+        warnings.append(&mut self.warnings);
         self.older
             .sort_by_key(|&block| self.blocks[block as usize].address);
         let inherited = self.older_maps.len() + self.older.len();
@@ -216,8 +244,9 @@ impl History {
         Trace {
             format,
             device,
-            streams: self.streams.len(),
+            streams: self.streams.len().max(1),
             blocks: self.blocks,
+            by_driver: self.by_driver,
             events: self.events,
             inherited,
             owners,

@@ -32,6 +32,8 @@ pub struct Trace {
     /// Streams are numbered from 0 as they first appear.
     pub streams: usize,
     pub blocks: Vec<Block>,
+    /// The blocks that the driver served, in ascending order.
+    by_driver: Vec<BlockId>,
     pub events: Vec<Event>,
     /// How many of the first events stand for what was there before the file's history began.
     pub inherited: usize,
@@ -120,6 +122,11 @@ pub struct Peak {
 impl Trace {
     pub fn block(&self, id: BlockId) -> &Block {
         &self.blocks[id as usize]
+    }
+
+    /// Whether the driver served the block. If so it has no stream, and counts as stream 0's.
+    pub fn is_by_driver(&self, id: BlockId) -> bool {
+        self.by_driver.binary_search(&id).is_ok()
     }
 
     pub fn is_on_cpu(&self) -> bool {

@@ -27,7 +27,7 @@ const NOT_READ: [(&[u8], &str); 4] = [
     (b"BZh", "compressed with bzip2; pipe it through `bzip2 -dc`"),
 ];
 
-/// Reads the history of card `device`, or else of the busiest card.
+/// Reads the history of card `device`, or else of one that ran out of memory, or the busiest.
 pub fn read<'a>(input: impl Read + 'a, device: Option<u32>) -> Result<Trace> {
     let mut input = Peeked::new(input)?;
     if input.head().starts_with(GZIP) {

@@ -112,6 +112,13 @@ impl Importer<'_> {
             }
         }
         let history = self.builder.history(device)?;
+        if !history.has_events() {
+            history.warn(format!(
+                "the snapshot has no history of device {device}, so these are the blocks that were \
+                 live when it was taken, and the true peak may be higher; call \
+                 `torch.cuda.memory._record_memory_history()` before the run"
+            ));
+        }
         reserved
             .iter()
             .try_for_each(|range| history.predate_map(range.start, range.end - range.start))
@@ -201,13 +208,18 @@ impl Importer<'_> {
                 .and_then(Node::as_text)
                 .context("a block has no `state`")?;
             if state.starts_with("active") && progress.seen.insert(address) {
-                let bytes = optional_number(block, "requested_size")?.unwrap_or(size);
+                // Before PyTorch 2.1, a block lists its allocations, the latest first.
+                let latest = items(block.get("history"), "history")?.next();
+                let allocation = latest.unwrap_or(block);
+                let bytes = optional_number(block, "requested_size")?
+                    .or(optional_number(allocation, "real_size")?)
+                    .unwrap_or(size);
                 let request = Request {
                     key: address,
                     bytes,
                     address,
                     stream,
-                    owner: self.owner(block),
+                    owner: self.owner(allocation),
                 };
                 self.builder.history(progress.device)?.predate(request)?;
             }

@@ -5,6 +5,7 @@ mod export;
 mod import;
 mod json;
 mod pickle;
+mod profiler;
 mod unpickle;
 
 use std::io::{self, BufRead, Write};
@@ -19,8 +20,10 @@ pub(super) fn read_pickle(input: impl BufRead, builder: &mut Builder) -> Result<
     import::import(document.at(root), builder)
 }
 
-pub(super) fn read_json(input: impl BufRead, builder: &mut Builder) -> Result<()> {
+pub(super) fn read_json(mut input: impl BufRead, builder: &mut Builder) -> Result<()> {
+    profiler::refuse_by_start(input.fill_buf()?)?;
     let (document, root) = json::read(input)?;
+    profiler::refuse(document.at(root))?;
     import::import(document.at(root), builder)
 }
 

@@ -4,7 +4,7 @@ use std::io::BufRead;
 
 use anyhow::{Result, ensure};
 
-use super::header::{Header, LOWER};
+use super::header::Header;
 use super::rows::Rows;
 use crate::trace::OwnerId;
 use crate::trace::builder::{Builder, Request, check_count, check_extent};
@@ -18,10 +18,8 @@ enum Edge {
 }
 
 pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder) -> Result<()> {
-    let id = header.any_column(&["id", "buffer", "buffer_id"]);
-    let lower = header.any_column(LOWER);
-    let upper = header.any_column(&["upper", "end"]);
-    let [size, gaps] = ["size", "gaps"].map(|name| header.column(name));
+    let [id, lower, upper, size, gaps] =
+        ["id", "lower", "upper", "size", "gaps"].map(|name| header.column(name));
 
     let mut buffers: Vec<(u64, OwnerId)> = Vec::new();
     let mut edges = Vec::new();
@@ -43,9 +41,9 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
         has_gaps |= !row.bytes(gaps).is_empty();
         if start < end {
             // A name says something about a buffer; a serial number does not.
-            let name = row.text(id);
+            let name = row.text(id)?;
             let label = if name.contains(char::is_alphabetic) {
-                &name
+                name
             } else {
                 ""
             };

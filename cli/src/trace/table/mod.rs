@@ -1,10 +1,12 @@
 //! The formats that are tables of text, as programs write them and as people save them again.
 
+mod columns;
 mod header;
 mod minimalloc;
 mod native;
 mod number;
 mod rmm;
+mod row;
 mod rows;
 
 use std::io::BufRead;
@@ -17,6 +19,7 @@ pub use header::Header;
 
 /// Reads the table that `header` was found in, from the start of the file.
 pub fn read(header: &Header, input: impl BufRead, builder: &mut Builder) -> Result<Format> {
+    builder.warnings.extend(header.unread_columns());
     let rows = rows::Rows::new(header, input);
     match header.format {
         Format::Rmm => rmm::read(header, rows, builder),

@@ -5,8 +5,10 @@ use std::io::BufRead;
 use anyhow::{Result, bail};
 use foldhash::HashMap;
 
-use super::header::{Column, Header};
-use super::rows::{Row, Rows};
+use super::columns::Column;
+use super::header::Header;
+use super::row::Row;
+use super::rows::Rows;
 use crate::trace::builder::{Builder, Request};
 use crate::trace::owners::{Frame, FrameId, StackId};
 use crate::trace::{OwnerId, Owners, limits};
@@ -66,14 +68,23 @@ impl Reader {
         if let Some(time_us) = row.optional_number(self.time_us)? {
             history.set_time(time_us);
         }
-        if is("a") {
-            history.allocate(Request {
+        let request = || -> Result<Request> {
+            Ok(Request {
                 key: row.number(self.id)?,
                 bytes: row.number(self.bytes)?,
                 address: or_zero(self.address)?,
-                stream: stream()?,
+                stream: 0,
                 owner,
             })
+        };
+        if is("a") {
+            let request = request()?;
+            history.allocate(Request {
+                stream: stream()?,
+                ..request
+            })
+        } else if is("d") {
+            history.allocate_by_driver(request()?)
         } else if is("f") {
             history.free(row.number(self.id)?, row.optional_number(self.stream)?)
         } else if is("s") {
@@ -86,7 +97,7 @@ impl Reader {
             history.out_of_memory(row.number(self.bytes)?, or_zero(self.available)?, owner)
         } else {
             bail!(
-                "`op` is {}, which is none of a, f, s, map, unmap, oom and frame",
+                "`op` is {}, which is none of a, d, f, s, map, unmap, oom and frame",
                 row.quoted(self.op)
             )
         }
@@ -97,13 +108,13 @@ impl Reader {
         if stack.frames.len() < limits::FRAMES {
             stack
                 .frames
-                .push(owners.add_frame(parse_frame(&row.text(self.label))));
+                .push(owners.add_frame(parse_frame(row.text(self.label)?)));
         }
         Ok(())
     }
 
     fn owner(&mut self, row: &Row<'_>, owners: &mut Owners) -> Result<OwnerId> {
-        let (label, pool) = (row.text(self.label), row.text(self.pool));
+        let (label, pool) = (row.text(self.label)?, row.text(self.pool)?);
         let stack = match row.optional_number(self.stack)? {
             None if label.is_empty() && pool.is_empty() => return Ok(OwnerId::default()),
             None => StackId::default(),
@@ -114,7 +125,7 @@ impl Reader {
                 *id.get_or_insert_with(|| owners.add_stack(frames.iter().copied()))
             }
         };
-        Ok(owners.add(&label, &pool, stack))
+        Ok(owners.add(label, pool, stack))
     }
 }
 

@@ -5,8 +5,10 @@ use std::io::BufRead;
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashSet;
 
-use super::header::{Column, Header};
-use super::rows::{Row, Rows};
+use super::columns::Column;
+use super::header::Header;
+use super::row::Row;
+use super::rows::Rows;
 use crate::trace::OwnerId;
 use crate::trace::builder::{Builder, Request};
 
@@ -19,7 +21,7 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
     let mut seen = HashSet::default();
     rows.for_each(builder, |row, builder| {
         let history = builder.history(0)?;
-        if let Some(time_us) = clock.read(&row.text(time)) {
+        if let Some(time_us) = row.text(time).ok().and_then(|text| clock.read(text)) {
             history.set_time(time_us);
         }
         let address = handle(row, pointer)?;
@@ -30,10 +32,10 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
             stream: stream.index.map_or(Ok(0), |_| handle(row, stream))?,
             owner: OwnerId::default(),
         };
-        match &*row.text(action).to_ascii_lowercase() {
+        match &*row.text(action)?.to_ascii_lowercase() {
             "allocate failure" => history.out_of_memory(request.bytes, 0, request.owner),
             // RMM answers a request for no bytes with null, which names no block.
-            "allocate" | "free" if address == 0 => Ok(()),
+            "allocate" | "free" | "deallocate" if address == 0 => Ok(()),
             "allocate" => {
                 ensure!(
                     !history.is_live(address),
@@ -42,7 +44,7 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
                 seen.insert(address);
                 history.allocate(request)
             }
-            "free" => {
+            "free" | "deallocate" => {
                 if seen.insert(address) {
                     history.predate(request)?;
                 }
@@ -50,7 +52,7 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
                 history.free(address, Some(request.stream))
             }
             _ => bail!(
-                "`action` is {}, which is none of allocate, free and allocate failure",
+                "`action` is {}, which is none of allocate, free, deallocate and allocate failure",
                 row.quoted(action)
             ),
         }
@@ -59,7 +61,7 @@ pub fn read(header: &Header, rows: Rows<'_, impl BufRead>, builder: &mut Builder
 
 /// A pointer or a stream: hexadecimal, with or without `0x`.
 fn handle(row: &Row<'_>, column: Column) -> Result<u64> {
-    let text = row.text(column).to_ascii_lowercase();
+    let text = row.text(column)?.to_ascii_lowercase();
     // A spreadsheet may take the default stream's 0 for a fraction.
     if text == "(nil)" || text == "0.0" {
         return Ok(0);

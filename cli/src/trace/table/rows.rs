@@ -1,13 +1,12 @@
 //! Splits a table into rows, in bounded memory, and knows which line each is on.
 
-use std::borrow::Cow;
 use std::io::{self, BufRead};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use csv_core::ReadRecordResult;
+use anyhow::{Context, Result, bail, ensure};
+use csv_core::ReadFieldResult;
 
-use super::header::{Column, Header};
-use super::number;
+use super::header::Header;
+use super::row::{Content, Row};
 use crate::trace::builder::Builder;
 use crate::trace::limits;
 
@@ -59,23 +58,31 @@ impl<'a, R: BufRead> Rows<'a, R> {
         self.lines.advance(&preamble);
 
         let mut last_data_line = self.lines.current();
+        let mut has_warned = false;
         while let Some(found) = self.next(last_data_line)? {
-            let row = Row {
-                text: &self.text,
-                ends: &self.ends[..found.fields],
-                delimiter: self.header.delimiter,
-            };
-            if row.holds_no_data(self.header) {
-                continue;
-            }
-            last_data_line = found.line;
+            let row = Row::new(&self.text, &self.ends[..found.fields], self.header);
             let line = found.line;
+            match row.content() {
+                // Its quote has swallowed the lines that follow.
+                Content::Comment if self.lines.current() > line + 1 => {
+                    bail!("line {line}: a quote is opened in a comment and not closed on that line")
+                }
+                Content::Nothing | Content::Comment => continue,
+                Content::DataLikeComment if !has_warned => {
+                    has_warned = true;
+                    builder.warnings.push(format!(
+                        "line {line} starts with `#` but has the fields of a row; such lines are read as rows"
+                    ));
+                }
+                Content::Data | Content::DataLikeComment => {}
+            }
+            last_data_line = line;
             let is_short = found.fields < self.header.names.len();
             if !found.has_line_end && (is_short || self.is_cut) {
                 builder.warnings.push(cut_off(line));
                 return Ok(());
             }
-            match (row.check_width(self.header)).and_then(|()| take(&row, builder)) {
+            match (row.check_width()).and_then(|()| take(&row, builder)) {
                 Err(_) if !found.has_line_end && row.ends_early() => {
                     builder.warnings.push(cut_off(line));
                 }
@@ -92,6 +99,7 @@ impl<'a, R: BufRead> Rows<'a, R> {
 
     fn next(&mut self, last_data_line: u64) -> Result<Option<Found>> {
         let (mut line, mut length, mut fields) = (None, 0, 0);
+        let mut is_in_field = false;
         loop {
             let current = self.lines.current();
             ensure!(
@@ -107,47 +115,50 @@ impl<'a, R: BufRead> Rows<'a, R> {
                 result => result.with_context(|| format!("line {current}"))?,
             };
             // The parser would skip empty lines too, but then the row's own line would be lost.
-            let blank = input
-                .iter()
-                .take_while(|&&byte| byte == b'\n' || byte == b'\r')
-                .count();
-            if line.is_none() && blank > 0 {
-                self.lines.advance(&input[..blank]);
-                self.input.consume(blank);
+            // And it sees a quote only at the very start of a field.
+            let is_padding = |&&byte: &&u8| match byte {
+                b'\n' | b'\r' => line.is_none(),
+                _ => matches!(byte, b' ' | b'\t') && byte != self.header.delimiter,
+            };
+            let padding = input.iter().take_while(is_padding).count();
+            if !is_in_field && padding > 0 {
+                self.lines.advance(&input[..padding]);
+                self.input.consume(padding);
                 continue;
             }
             let line = *line.get_or_insert(current);
-            let (result, read, written, ended) =
-                self.parser
-                    .read_record(input, &mut self.text[length..], &mut self.ends[fields..]);
+            let (result, read, written) = self.parser.read_field(input, &mut self.text[length..]);
             let has_line_end = !input.is_empty();
             self.lines.advance(&input[..read]);
             self.input.consume(read);
             length += written;
-            fields += ended;
-            match result {
-                ReadRecordResult::InputEmpty => {}
-                ReadRecordResult::End => return Ok(None),
-                ReadRecordResult::Record if !has_line_end && self.lines.current() > line => {
-                    bail!("line {line}: a quote is opened and never closed")
-                }
-                ReadRecordResult::Record => {
-                    return Ok(Some(Found {
-                        line,
-                        fields,
-                        has_line_end,
-                    }));
-                }
-                ReadRecordResult::OutputFull => bail!(
+            is_in_field = result == ReadFieldResult::InputEmpty;
+            let is_last = match result {
+                ReadFieldResult::InputEmpty => continue,
+                ReadFieldResult::End => return Ok(None),
+                ReadFieldResult::Field { record_end } => record_end,
+                ReadFieldResult::OutputFull => bail!(
                     "line {line}: the row is longer than the limit of {} bytes; is a quote left open?",
                     limits::ROW_BYTES
                 ),
-                ReadRecordResult::OutputEndsFull => {
-                    bail!(
-                        "line {line}: the row has more columns than the limit of {}",
-                        limits::COLUMNS
-                    )
-                }
+            };
+            ensure!(
+                fields < limits::COLUMNS,
+                "line {line}: the row has more columns than the limit of {}",
+                limits::COLUMNS
+            );
+            self.ends[fields] = length;
+            fields += 1;
+            if is_last {
+                ensure!(
+                    has_line_end || self.lines.current() == line,
+                    "line {line}: a quote is opened and never closed"
+                );
+                return Ok(Some(Found {
+                    line,
+                    fields,
+                    has_line_end,
+                }));
             }
         }
     }
@@ -174,102 +185,5 @@ impl LineCounter {
 
     fn current(&self) -> u64 {
         self.ended + 1
-    }
-}
-
-/// One row. A field that the row or the table lacks reads as empty.
-pub struct Row<'a> {
-    text: &'a [u8],
-    ends: &'a [usize],
-    delimiter: u8,
-}
-
-impl Row<'_> {
-    fn field(&self, index: usize) -> &[u8] {
-        let Some(&end) = self.ends.get(index) else {
-            return &[];
-        };
-        let start = index
-            .checked_sub(1)
-            .map_or(0, |previous| self.ends[previous]);
-        self.text[start..end].trim_ascii()
-    }
-
-    fn fields(&self) -> impl Iterator<Item = &[u8]> {
-        (0..self.ends.len()).map(|index| self.field(index))
-    }
-
-    /// Blank rows, comments, and the header again where files were joined.
-    fn holds_no_data(&self, header: &Header) -> bool {
-        let is_name = |(field, name): (&[u8], &String)| field.eq_ignore_ascii_case(name.as_bytes());
-        match self.fields().find(|field| !field.is_empty()) {
-            // A spreadsheet's errors, such as `#REF!`, stand in rows that did hold data.
-            Some([b'#', b'A'..=b'Z', .., b'!' | b'?'] | b"#N/A") => false,
-            None | Some([b'#', ..]) => true,
-            Some(_) => self.fields().zip(&header.names).all(is_name),
-        }
-    }
-
-    /// Whether the row stops before the digits of its last field, or in the zeros that a crash can leave.
-    fn ends_early(&self) -> bool {
-        matches!(self.fields().last(), Some([] | b"0x" | [.., 0]))
-    }
-
-    fn check_width(&self, header: &Header) -> Result<()> {
-        let columns = header.names.len();
-        ensure!(
-            (columns..self.ends.len()).all(|index| self.field(index).is_empty()),
-            "the row has {} fields, but the header has {columns}",
-            self.ends.len()
-        );
-        Ok(())
-    }
-
-    pub fn bytes(&self, column: Column) -> &[u8] {
-        column.index.map_or(&[], |index| self.field(index))
-    }
-
-    pub fn text(&self, column: Column) -> Cow<'_, str> {
-        match self.bytes(column) {
-            [] => Cow::Borrowed(""),
-            bytes => String::from_utf8_lossy(bytes),
-        }
-    }
-
-    /// The field as a message may quote it: short, and with nothing that a terminal would obey.
-    pub fn quoted(&self, column: Column) -> String {
-        format!(
-            "{:?}",
-            self.text(column).chars().take(40).collect::<String>()
-        )
-    }
-
-    pub fn optional_number(&self, column: Column) -> Result<Option<u64>> {
-        match self.bytes(column) {
-            [] => Ok(None),
-            digits => self.parse(column, digits).map(Some),
-        }
-    }
-
-    pub fn number(&self, column: Column) -> Result<u64> {
-        self.optional_number(column)?
-            .with_context(|| format!("`{}` is empty", column.name))
-    }
-
-    pub fn signed_number(&self, column: Column) -> Result<i128> {
-        match self.bytes(column) {
-            [b'-', digits @ ..] => Ok(-i128::from(self.parse(column, digits)?)),
-            _ => self.number(column).map(i128::from),
-        }
-    }
-
-    fn parse(&self, column: Column, digits: &[u8]) -> Result<u64> {
-        number::parse(digits, self.delimiter).map_err(|problem| {
-            anyhow!(
-                "`{}` is {}, which {problem}",
-                column.name,
-                self.quoted(column)
-            )
-        })
     }
 }

@@ -83,7 +83,8 @@ fn is_usable(file: &[u8]) -> bool {
 #[test]
 fn no_damage_causes_a_panic() {
     let rounds = std::env::var("TALLOW_FUZZ_ROUNDS").map_or(600, |rounds| rounds.parse().unwrap());
-    let texts = [PLAIN, RECORDING, RMM, MINIMALLOC, SNAPSHOT].map(|text| text.as_bytes().to_vec());
+    let texts = [PLAIN, RECORDING, RMM, MINIMALLOC, SNAPSHOT, WITH_DRIVER]
+        .map(|text| text.as_bytes().to_vec());
     let originals = texts
         .into_iter()
         .chain([pickle(&parse(SNAPSHOT)), gzip(RECORDING.as_bytes())]);

@@ -21,6 +21,16 @@ f,1,,1,1,,40,,,,
 oom,,9000000,,1,,50,123,,,logits
 "#;
 
+const WITH_DRIVER: &str = "# tallow trace 2 run 7
+op,id,bytes,stream,device,address,time_us,available,pool,stack,label
+map,,4096,,0,0x1000,10,,,,
+d,1,4096,,0,0x1000,10,,,,'=für
+map,,2097152,,0,0x200000,20,,,,
+a,2,512,5,0,0x200000,20,,'-kv,,''s
+f,1,,,0,,30,,,,
+unmap,,4096,,0,0x1000,30,,,,
+";
+
 const RMM: &str = "Thread,Time,Action,Pointer,Size,Stream
 7,23:59:59.999990,allocate,0x1000,256,0
 7,00:00:00.000010,free,0x9000,1000,0x55aa
@@ -74,6 +84,14 @@ fn outline(trace: &Trace) -> String {
         _ => None,
     });
     words.collect::<Vec<_>>().join(" ")
+}
+
+/// Each block's label.
+fn labels(trace: &Trace) -> Vec<&str> {
+    let blocks = trace.blocks.iter();
+    blocks
+        .map(|block| trace.owners.label(block.owner))
+        .collect()
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {

@@ -74,7 +74,7 @@ fn damage_is_reported_with_its_place() {
         "entry 1 in the history of device 0: `size` is -1",
     );
     assert_refused(&SNAPSHOT[..200], "line 4");
-    assert_refused(r#"{"traceEvents": []}"#, "not a PyTorch memory snapshot");
+    assert_refused(r#"{"weights": []}"#, "not a PyTorch memory snapshot");
 }
 
 #[test]
@@ -159,4 +159,52 @@ fn perfetto_gets_counters_and_closed_slices() {
             .count(),
         1
     );
+}
+
+#[test]
+fn stacks_and_sizes_from_before_pytorch_2_1_are_read() {
+    let trace = parse(
+        r#"[{"device": 0, "address": 512, "total_size": 1024, "blocks": [
+          {"size": 512, "state": "active_allocated", "history": [{"addr": 512, "real_size": 300,
+            "frames": [{"filename": "model.py", "line": 7, "name": "load"}]}]},
+          {"size": 512, "state": "inactive", "history": [{"addr": 1024, "real_size": 9}]}]}]"#,
+    );
+    assert_eq!(outline(&trace), "+300@0");
+    let owner = trace.owners.name(trace.blocks[0].owner);
+    assert_eq!(owner.unwrap(), "load (model.py:7)");
+}
+
+#[test]
+fn the_device_that_ran_out_of_memory_is_taken() {
+    let alloc = |address| format!(r#"{{"action": "alloc", "addr": {address}, "size": 8}}"#);
+    let (first, second, oom) = (alloc(512), alloc(1024), r#"{"action": "oom", "size": 99}"#);
+    let file = |other: &str| format!(r#"{{"device_traces": [[{first}, {second}], [{other}]]}}"#);
+    let trace = parse(file(&format!("{first}, {oom}")));
+    assert_eq!((trace.device, &*outline(&trace)), (1, "+8@0"));
+    assert_eq!(trace.warnings[1], "memory ran out on device 1");
+    assert_eq!(parse(file(&first)).device, 0);
+    // It has no block to show.
+    assert_eq!(parse(file(oom)).warnings, ["memory ran out on device 1"]);
+}
+
+#[test]
+fn a_device_without_history_gets_a_warning() {
+    let file = SNAPSHOT.replace("\"device\": 0", "\"device\": 1");
+    let warnings = |device| read(file.as_bytes(), Some(device)).unwrap().warnings;
+    assert!(warnings(1)[0].contains("no history of device 1"));
+    assert!(warnings(0).is_empty());
+}
+
+#[test]
+fn the_profilers_exports_are_refused_with_what_to_do() {
+    let event = r#"{"ph": "i", "name": "[memory]", "args": {"Bytes": 512, "Addr": 512}}"#;
+    for file in [
+        format!(r#"{{"schemaVersion": 1, "traceEvents": [{event}, {{"dur": NaN}}]}}"#),
+        format!(r#"{{"traceEvents" : [{event}]}}"#),
+        format!("[{event}]"),
+        "[[1700000000, 1700000001], [[0, 512], [0, 1024]]]".into(),
+    ] {
+        assert_refused(&file, "a profiler's export");
+        assert_refused(&file, "_dump_snapshot");
+    }
 }

@@ -33,6 +33,10 @@ fn a_table_reads_the_same_however_it_was_saved() {
         PLAIN.replace(',', "\t"),
         PLAIN.replace(',', " , "),
         PLAIN.replace("1048576", "\"1,048,576\""),
+        PLAIN.replace("1048576", " \t\"1,048,576\" "),
+        PLAIN.replace("stream", "Stream ID"),
+        PLAIN.replace("s,,,7\n", "s,,,7\n#a,9,8,0\n  \n"),
+        each_line(|line| format!(" \"{}\"", line.replace(',', "\"; \""))),
         PLAIN.replace("s,,,7\n", "s,,,7\nop,id,bytes,stream\n"),
         PLAIN.to_uppercase(),
         PLAIN.trim_end().into(),
@@ -104,7 +108,7 @@ fn other_files_are_named_for_what_they_are() {
     );
     assert_refused("name,age\nAda,36\n", "not a trace");
     assert_refused(b"PK\x03\x04", "spreadsheet");
-    assert_refused(RECORDING.replace("trace 1", "trace 2"), "format version 2");
+    assert_refused(RECORDING.replace("trace 1", "trace 3"), "format version 3");
 }
 
 #[test]
@@ -235,4 +239,91 @@ fn a_minimalloc_lifetime_excludes_upper_and_includes_end() {
         format!("{MINIMALLOC}b4,5,-1,1\n"),
         "line 5: `upper` is before `lower`",
     );
+}
+
+#[test]
+fn text_that_starts_with_a_hash_does_not_make_its_row_a_comment() {
+    let comments = "# sizes, 2024\n# one, two, three, four\n";
+    let trace = parse(format!(
+        "{MINIMALLOC}{comments}#1,0,5,900000000\n#2,20,21,1\n"
+    ));
+    assert_eq!(
+        (trace.blocks.len(), trace.peak().level.live),
+        (5, 900_000_024)
+    );
+    let [warning] = &trace.warnings[..] else {
+        panic!("{:?}", trace.warnings)
+    };
+    assert!(warning.starts_with("line 7 starts with `#`"), "{warning}");
+
+    let trace = parse("label,op,id,bytes\n#hot,a,1,8\n,#a,2,8\n# the end,,,\n");
+    assert_eq!(labels(&trace), ["#hot"]);
+    assert_refused(format!("{MINIMALLOC}#1,0,5,lots\n"), "line 5: `size` is");
+    assert_refused(
+        format!("{PLAIN}# a, \"b\na,4,8,0\n# c\"\n"),
+        "line 7: a quote is opened in a comment",
+    );
+}
+
+#[test]
+fn text_that_is_not_utf_8_is_refused_with_the_cure() {
+    for (file, column) in [
+        (
+            &b"op,id,bytes,label\na,1,8,f\xfcr\na,2,8,f\xf6r\n"[..],
+            "label",
+        ),
+        (b"op,id,bytes,pool\na,1,8,f\xfcr\n", "pool"),
+        (b"id,lower,upper,size\nf\xfcr,0,1,8\n", "id"),
+    ] {
+        let cause = "is \"f\u{fffd}r\", which is not UTF-8; save the file as UTF-8";
+        assert_refused(file, &format!("line 2: `{column}` {cause}"));
+    }
+    let file = "op,id,bytes,label\na,1,8,für\na,2,8,för\n";
+    assert_eq!(labels(&parse(file)), ["für", "för"]);
+    let cut_in_a_character = parse(&file.as_bytes()[..file.len() - 3]);
+    assert_eq!(labels(&cut_in_a_character), ["für"]);
+}
+
+#[test]
+fn every_column_is_read_or_named() {
+    let trace = parse("op,id,bytes,stream_id,device_id,queue,\na,1,8,4,2,x\na,2,9,5,2,y\n");
+    assert_eq!((&*outline(&trace), trace.device), ("+8@0 +9@1", 2));
+    assert!(trace.warnings[0].starts_with("these columns are not read: \"queue\";"));
+    let both = parse("op,id,bytes,stream_id,stream\na,1,8,4,0\n");
+    assert!(both.warnings[0].contains("not read: \"stream_id\";"));
+    let rmm = parse(RMM.replace("Stream", "Stream_Id"));
+    assert_eq!((rmm.streams, rmm.warnings.len()), (2, 0));
+    let solved = parse("id,lower,upper,size,alignment,offset,count\nb,0,1,8,1,0,3\n");
+    assert!(solved.warnings[0].contains("not read: \"count\";"));
+}
+
+#[test]
+fn spaces_inside_quotes_and_words_stay() {
+    let trace = parse("op, id, bytes, label\na, 1, 8, \"k, \"\"v\"\"\"\na, 2, 8, 5\" disk\n");
+    assert_eq!(labels(&trace), ["k, \"v\"", "5\" disk"]);
+}
+
+#[test]
+fn an_rmm_log_may_say_deallocate() {
+    let file = format!("{RMM}7,0,free,(nil),0,0\n").replace("free", "deallocate");
+    assert_eq!(outline(&parse(file)), "+1000@1 +256@0 -1000@1 -256@0");
+}
+
+#[test]
+fn only_version_2_marks_text_with_an_apostrophe() {
+    let trace = parse(WITH_DRIVER);
+    assert_eq!(labels(&trace), ["=für", "'s"]);
+    assert_eq!(trace.owners.pool(trace.blocks[1].owner), "-kv");
+    let older = parse(RECORDING.replace("\"cache", "\"'=cache"));
+    assert_eq!(labels(&older)[1], "'=cache, \"hot\"");
+}
+
+#[test]
+fn a_block_of_the_drivers_adds_no_stream() {
+    let trace = parse(WITH_DRIVER);
+    assert_eq!(
+        (&*outline(&trace), trace.streams),
+        ("+4096@0 +512@0 -4096@0", 1)
+    );
+    assert_eq!([0, 1].map(|id| trace.is_by_driver(id)), [true, false]);
 }
