@@ -15,6 +15,10 @@ pub(crate) enum Event {
     Allocated { block: Block, stream: u64 },
     /// Told before anybody can have the block again.
     Freed { block: Block, stream: u64 },
+    /// The driver has served a block that lies on no page. Told before the caller has it.
+    AllocatedByDriver(Block),
+    /// Told before the driver can give the address to anybody else.
+    FreedByDriver(Block),
     /// A page became part of the pool, with this home.
     PageAdded(Range<u64>),
     /// The page with this home left the pool. A move is this and then [`Event::PageAdded`].

@@ -67,7 +67,7 @@ pub(super) struct Tracer;
 impl Observer for Tracer {
     fn observe(&self, _: usize, _: &Pool, event: &Event) {
         match event {
-            Event::Allocated { block, .. } => {
+            Event::Allocated { block, .. } | Event::AllocatedByDriver(block) => {
                 let key = return_addresses();
                 let stacks = &mut *STACKS.lock();
                 let id = stacks.by_return_addresses.len();
@@ -81,7 +81,9 @@ impl Observer for Tracer {
                 });
                 stacks.by_block.insert(block.address, Arc::clone(stack));
             }
-            Event::Freed { block, .. } => drop(STACKS.lock().by_block.remove(&block.address)),
+            Event::Freed { block, .. } | Event::FreedByDriver(block) => {
+                STACKS.lock().by_block.remove(&block.address);
+            }
             _ => {}
         }
     }

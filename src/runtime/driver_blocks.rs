@@ -78,11 +78,16 @@ impl DriverBlocks {
             requested: bytes,
             label,
         };
-        // An earlier block there was freed behind tallow's back.
-        let earlier = self.blocks.lock().insert(address, (card, block));
-        earlier.inspect(stop_counting);
+        self.add(card, block);
         card.keep_headroom();
         Ok(address)
+    }
+
+    fn add(&self, card: &'static Card, block: Block) {
+        // An earlier block there was freed behind tallow's back.
+        let earlier = self.blocks.lock().insert(block.address, (card, block));
+        earlier.inspect(tell_gone).inspect(stop_counting);
+        (card.lanes()).notify(card.default_pool(), || Event::AllocatedByDriver(block));
     }
 
     /// Makes `call`, which frees `address`.
@@ -90,10 +95,11 @@ impl DriverBlocks {
         self.frees.fetch_add(1, Relaxed);
         // Removed first: the driver may give the address to another thread at once.
         let entry = self.blocks.lock().remove(&address);
+        entry.inspect(tell_gone);
         let outcome = call();
         match (entry, outcome) {
             (Some(entry), Ok(())) => stop_counting(&entry),
-            (Some(entry), Err(_)) => drop(self.blocks.lock().insert(address, entry)),
+            (Some((card, block)), Err(_)) => self.add(card, block),
             (None, _) => {}
         }
         outcome
@@ -103,7 +109,10 @@ impl DriverBlocks {
     pub(super) fn forget(&self, card: &Card) {
         let mut blocks = self.blocks.lock();
         let dead = blocks.extract_if(.., |_, (owner, _)| std::ptr::eq(*owner, card));
-        dead.for_each(|(_, entry)| stop_counting(&entry));
+        for (_, entry) in dead {
+            tell_gone(&entry);
+            stop_counting(&entry);
+        }
     }
 
     /// Notes a block while tallow only observes.
@@ -128,6 +137,10 @@ impl DriverBlocks {
 
 fn stop_counting((card, block): &(&Card, Block)) {
     card.supply().limit().remove_external(block.size);
+}
+
+fn tell_gone(&(card, block): &(&Card, Block)) {
+    (card.lanes()).notify(card.default_pool(), || Event::FreedByDriver(block));
 }
 
 fn tell_free(&(card, block): &(&Card, Block), stream: u64) {

@@ -1,6 +1,8 @@
 //! `tallow run`.
 
+use std::env;
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -19,6 +21,9 @@ Examples:
   tallow run -- ./server --port 8080
   tallow sim -- tallow run -- ./server
   tallow run --library";
+
+/// Marks the traces of one run, so that a later process of it does not replace an earlier one's.
+const RUN_VARIABLE: &str = "TALLOW_RUN_ID";
 
 /// Run a program on tallow without rebuilding it
 #[derive(clap::Args)]
@@ -43,5 +48,8 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     tallow::__private::check_settings()?;
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preload::list()?);
+    if env::var_os(RUN_VARIABLE).is_none() {
+        command.env(RUN_VARIABLE, RandomState::new().hash_one(()).to_string());
+    }
     Err(command.exec()).with_context(|| format!("cannot run `{}`", program.display()))
 }

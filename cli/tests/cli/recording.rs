@@ -17,6 +17,10 @@ const STREAM: Stream = Stream::PER_THREAD;
 
 /// Runs `program` in a new process with `TALLOW_CONF=trace:FILE,SETTINGS`, and returns the file.
 fn record(file: &str, settings: &str, program: impl FnOnce(Cuda)) -> PathBuf {
+    record_on(GIB, file, settings, program)
+}
+
+fn record_on(card: u64, file: &str, settings: &str, program: impl FnOnce(Cuda)) -> PathBuf {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(file);
     let prepare = |child: &mut Command| {
         let _ = fs::remove_file(&path);
@@ -25,19 +29,23 @@ fn record(file: &str, settings: &str, program: impl FnOnce(Cuda)) -> PathBuf {
             format!("trace:{},{settings}", path.display()),
         );
     };
-    tallow_sim::isolated_with(Settings::new().cards([GIB]), prepare, |sim| {
-        tallow::install().unwrap();
-        let entry_point = |name: &_| {
-            let entry = tallow::__private::entry_points()
-                .iter()
-                .find(|(known, _)| *known == name);
-            entry.map(|&(_, address)| address)
-        };
-        // SAFETY: each entry point has the signature of the driver's function of that name.
-        let cuda = unsafe { sim.cuda().through(entry_point) };
-        cuda.bind(0).unwrap();
-        program(cuda);
-    });
+    tallow_sim::isolated_with(
+        Settings::new().cards([card]).contents(false),
+        prepare,
+        |sim| {
+            tallow::install().unwrap();
+            let entry_point = |name: &_| {
+                let entry = tallow::__private::entry_points()
+                    .iter()
+                    .find(|(known, _)| *known == name);
+                entry.map(|&(_, address)| address)
+            };
+            // SAFETY: each entry point has the signature of the driver's function of that name.
+            let cuda = unsafe { sim.cuda().through(entry_point) };
+            cuda.bind(0).unwrap();
+            program(cuda);
+        },
+    );
     path
 }
 
@@ -95,13 +103,137 @@ fn every_kind_of_row_is_written_and_read() {
         cuda.synchronize(STREAM).unwrap();
         allocate("kv-cache", 36 * MIB, side).unwrap();
         cuda.free_async(scratch.unwrap().unwrap(), side).unwrap();
+        let plain = with_label("=table", || cuda.alloc(2 * MIB)).unwrap();
+        cuda.free(plain).unwrap();
         assert_eq!(allocate("logits", 16 * MIB, side), Err(Code::OUT_OF_MEMORY));
     });
     let text = fs::read_to_string(&trace).unwrap();
-    for op in ["a", "f", "s", "map", "unmap", "oom", "frame"] {
+    for op in ["a", "d", "f", "s", "map", "unmap", "oom", "frame"] {
         assert!(text.contains(&format!("\n{op},")), "no {op} in {text}");
     }
-    assert_eq!(report(&trace)["peak_live"], 60 * MIB + 1000);
+    assert_eq!(report(&trace)["peak_live"], 62 * MIB);
+}
+
+#[test]
+fn plain_allocations_are_recorded_and_replayed_as_the_drivers() {
+    let trace = record_on(8 * GIB, "plain.csv", "backtraces:true", |cuda| {
+        cuda.free(cuda.alloc(3000 * MIB).unwrap()).unwrap();
+        with_label("weights", || cuda.alloc(6000 * MIB).unwrap());
+        cuda.alloc_async(100 * MIB, STREAM).unwrap();
+    });
+    let replay = |capacity, status| {
+        let mut command = tallow(["replay", "--json", "--capacity", capacity]);
+        Run::of(command.arg(&trace)).expect_status(status).json()
+    };
+    assert_eq!(replay("1GiB", 1)["refusal"]["bytes"], 3000 * MIB);
+    assert_eq!(replay("4GiB", 1)["refusal"]["bytes"], 6000 * MIB);
+    let figures = replay("8GiB", 0);
+    assert_eq!(figures["calls"]["cuMemAlloc_v2"], 2, "{figures}");
+    assert!(figures["ns_per_op"].is_number());
+
+    let report = report(&trace);
+    assert_eq!(
+        [&report["peak_live"], &report["peak_reserved"]],
+        [6100 * MIB; 2]
+    );
+    assert_eq!(report["owners_at_peak"][0]["name"], "weights");
+    let text = fs::read_to_string(trace).unwrap();
+    assert!(text.find("\nframe,").unwrap() < text.find("\nd,").unwrap());
+}
+
+#[test]
+fn no_label_becomes_a_formula_and_each_reads_back() {
+    const LABELS: [&str; 7] = ["=1+1", "+a", "-a", "@a", "'=a", " =a", "=SUM(A1,\"b\")"];
+    let trace = record("formulas.csv", "", |cuda| {
+        for (label, size) in LABELS.into_iter().zip((1..=7).rev()) {
+            with_label(label, || cuda.alloc_async(size * MIB, STREAM).unwrap());
+        }
+    });
+    let text = fs::read_to_string(&trace).unwrap();
+    let allocations = text.lines().filter(|row| row.starts_with("a,"));
+    let fields = allocations.map(|row| row.splitn(11, ',').last().unwrap());
+    let expected = [
+        "'=1+1",
+        "'+a",
+        "'-a",
+        "'@a",
+        "''=a",
+        "' =a",
+        "\"'=SUM(A1,\"\"b\"\")\"",
+    ];
+    assert_eq!(fields.collect::<Vec<_>>(), expected);
+    let report = report(&trace);
+    let owners = report["owners_at_peak"].as_array().unwrap().iter();
+    assert_eq!(
+        owners.map(|owner| &owner["name"]).collect::<Vec<_>>(),
+        LABELS
+    );
+}
+
+#[test]
+fn a_ring_leaves_alone_what_another_process_has_written_since_it_began() {
+    let theirs = "their ring\n".repeat(50);
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shared-ring.csv");
+    let with_tag = |tag| path.with_extension(format!("{}{tag}.csv", std::process::id()));
+    record("shared-ring.csv", "trace_ring:99", |cuda| {
+        // The second is from a process with the same id, as in another container.
+        let others = [&path, &with_tag("")];
+        others
+            .iter()
+            .for_each(|file| fs::write(file, &theirs).unwrap());
+        serve(cuda, 1);
+        tallow::write_trace().unwrap();
+        cuda.alloc_async(512, STREAM).unwrap();
+        tallow::write_trace().unwrap();
+        for file in others {
+            assert_eq!(fs::read_to_string(file).unwrap(), theirs);
+        }
+        fs::remove_file(with_tag("")).unwrap();
+        fs::rename(with_tag("-2"), &path).unwrap();
+    });
+    assert_served(&report(&path), 4);
+}
+
+#[test]
+fn a_ring_replaces_an_earlier_runs_file_and_then_holds_it() {
+    tallow_sim::isolated(Settings::new(), |_| {
+        let folder = tempfile::tempdir().unwrap();
+        let (link, path) = (folder.path().join("link"), folder.path().join("ring.csv"));
+        fs::write(&path, "earlier\n".repeat(50)).unwrap();
+        std::os::unix::fs::symlink(&path, &link).unwrap();
+        (tallow::Config::default()
+            .trace(&link)
+            .trace_ring(9)
+            .install())
+        .unwrap();
+        tallow::write_trace().unwrap();
+        assert!(fs::read_to_string(&path).unwrap().starts_with("# tallow"));
+        assert!(fs::File::open(&path).unwrap().try_lock().is_err());
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    });
+}
+
+#[test]
+fn a_ring_that_cannot_be_written_leaves_the_one_before() {
+    let trace = record("full-disk.csv", "trace_ring:9999", |cuda| {
+        serve(cuda, 1);
+        tallow::write_trace().unwrap();
+        serve(cuda, 4000);
+        let limit = libc::rlimit {
+            rlim_cur: 100_000,
+            rlim_max: 100_000,
+        };
+        // SAFETY: `limit` is valid, and the signal gets no handler.
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            libc::setrlimit(libc::RLIMIT_FSIZE, &limit);
+        }
+        let error = tallow::write_trace().unwrap_err().to_string();
+        assert!(error.contains("too large"), "{error}");
+        let draft = format!("full-disk.csv.{}.part", std::process::id());
+        assert!(!Path::new(env!("CARGO_TARGET_TMPDIR")).join(draft).exists());
+    });
+    assert_served(&report(&trace), 3);
 }
 
 #[test]

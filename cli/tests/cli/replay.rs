@@ -8,6 +8,8 @@ use crate::support::{Run, tallow};
 
 /// Recorded by the first release, with every kind of row. It is never to be recorded again.
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/version-1.csv");
+/// Likewise for version 2.
+const VERSION_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/version-2.csv");
 
 /// Sixteen blocks of 4 MiB, every other one freed, and then one of 32 MiB.
 fn fragmenting() -> String {
@@ -98,6 +100,16 @@ fn a_recording_of_version_1_replays() {
         (&figures["ops"], &figures["peak_live"]),
         (&15.into(), &(60 * MIB + 1000).into())
     );
+}
+
+#[test]
+fn a_recording_of_version_2_replays() {
+    for options in [&[][..], &["--hold-work", "--threads"]] {
+        let figures = Run::of(tallow(["replay", VERSION_2, "--json"]).args(options))
+            .expect_status(0)
+            .json();
+        assert_eq!([&figures["ops"], &figures["peak_live"]], [17, 62 * MIB]);
+    }
 }
 
 #[test]

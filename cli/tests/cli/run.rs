@@ -158,6 +158,21 @@ fn checking_the_trace_leaves_no_file_and_spares_tools_in_other_folders() {
 }
 
 #[test]
+fn processes_in_turn_each_keep_a_trace_and_the_next_run_replaces_the_first() {
+    let folder = tempfile::tempdir().unwrap();
+    for script in [r#""$0" linked && "$0" linked"#, r#""$0" linked"#] {
+        let mut run = tallow(["run", "sh", "-c", script]);
+        run.arg(&*LINKED).env("TALLOW_CONF", "trace:run.csv");
+        simulate(run.current_dir(&folder)).0.expect_status(0);
+        let allocations = std::fs::read_dir(&folder).unwrap().map(|file| {
+            let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+            text.matches("\na,").count() as u64
+        });
+        assert_eq!(allocations.collect::<Vec<_>>(), [ROUNDS; 2]);
+    }
+}
+
+#[test]
 fn the_runtime_gets_the_frees_that_are_not_tallow_s_even_with_no_driver() {
     let runtime = compile(
         "runtime.c",

@@ -1,4 +1,4 @@
-//! Version 1 of the recording format, which `docs/traces.md` describes.
+//! Version 2 of the recording format, which `docs/traces.md` describes.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -11,8 +11,16 @@ use crate::report::Label;
 use crate::report::backtraces::Stack;
 use crate::report::labels::printable;
 
-const HEADER: &str =
-    "# tallow trace 1\nop,id,bytes,stream,device,address,time_us,available,pool,stack,label\n";
+const COLUMNS: &str = "op,id,bytes,stream,device,address,time_us,available,pool,stack,label";
+
+/// Makes a spreadsheet take a field for text. Readers remove it.
+const TEXT_MARK: char = '\'';
+
+/// What a file starts with. It names the `tallow run` that the process belongs to, if any.
+pub(super) fn header(run: Option<u64>) -> String {
+    let run = run.map(|run| format!(" run {run}")).unwrap_or_default();
+    format!("# tallow trace 2{run}\n{COLUMNS}\n")
+}
 
 #[derive(Clone)]
 pub(super) struct Row {
@@ -26,13 +34,14 @@ pub(super) enum Entry {
     Allocate {
         id: u64,
         bytes: u64,
-        stream: u64,
+        /// `None`, here and in the free, for a block that the driver has served.
+        stream: Option<u64>,
         address: u64,
         owner: Owner,
     },
     Free {
         id: u64,
-        stream: u64,
+        stream: Option<u64>,
     },
     Wait {
         stream: u64,
@@ -61,8 +70,8 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(mut file: File) -> io::Result<Self> {
-        file.write_all(HEADER.as_bytes())?;
+    pub(super) fn new(mut file: File, run: Option<u64>) -> io::Result<Self> {
+        file.write_all(header(run).as_bytes())?;
         Ok(Self {
             file: BufWriter::with_capacity(32 << 10, file),
             stacks: HashSet::new(),
@@ -96,12 +105,15 @@ impl Writer {
                 address,
                 owner,
             } => {
+                let (op, stream) = (if stream.is_some() { 'a' } else { 'd' }, Blank(*stream));
                 writeln!(
                     file,
-                    "a,{id},{bytes},{stream},{device},{address:#x},{time},,{owner}"
+                    "{op},{id},{bytes},{stream},{device},{address:#x},{time},,{owner}"
                 )
             }
-            Entry::Free { id, stream } => writeln!(file, "f,{id},,{stream},{device},,{time},,,,"),
+            Entry::Free { id, stream } => {
+                writeln!(file, "f,{id},,{},{device},,{time},,,,", Blank(*stream))
+            }
             Entry::Wait { stream } => writeln!(file, "s,,,{stream},{device},,{time},,,,"),
             Entry::Map(page) | Entry::Unmap(page) => {
                 let op = if matches!(entry, Entry::Map(_)) {
@@ -144,12 +156,24 @@ impl fmt::Display for Owner {
     }
 }
 
-/// Text as one field, on one line.
+/// A number, or an empty field.
+struct Blank(Option<u64>);
+
+impl fmt::Display for Blank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |number| number.fmt(f))
+    }
+}
+
+/// Text as one field, on one line, that no spreadsheet takes for a formula.
 struct Field<'a>(&'a str);
 
 impl fmt::Display for Field<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = printable(self.0);
+        let mut text = printable(self.0);
+        if text.starts_with(['=', '+', '-', '@', ' ', TEXT_MARK]) {
+            text.to_mut().insert(0, TEXT_MARK);
+        }
         if text.contains([',', '"']) {
             write!(f, "\"{}\"", text.replace('"', "\"\""))
         } else {

@@ -6,6 +6,7 @@
 mod destination;
 mod format;
 mod ring;
+mod ring_file;
 
 use std::collections::HashMap;
 use std::io;
@@ -20,11 +21,13 @@ use crate::Error;
 use crate::books::Pool;
 use crate::card::Card;
 use crate::config::Reports;
+use crate::heap::Block;
 use crate::lanes::{Event, Observer};
 use crate::sync::{Mutex, Rank};
 use destination::Destination;
 use format::{Entry, Owner, Row, Writer};
 use ring::Ring;
+use ring_file::RingFile;
 
 /// Writing a ring is slow, and a full server refuses request after request.
 const RING_INTERVAL: Duration = Duration::from_secs(10);
@@ -63,10 +66,9 @@ pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Erro
     let destination = Destination::new(&pattern);
     let sink = match reports.trace_ring {
         // The last run's ring may be all that is left of a crash, so it stays until there is another.
-        Some(events) => destination
-            .check()
-            .map(|()| Sink::Ring(Ring::new(events.get()))),
-        None => destination.create().and_then(Writer::new).map(Sink::Stream),
+        Some(events) => RingFile::check(&destination)
+            .map(|()| Sink::Ring(Ring::new(events.get()), RingFile::default())),
+        None => destination.start_stream().map(Sink::Stream),
     };
     let state = State {
         sink: sink.map_err(|error| destination.error(&error))?,
@@ -91,7 +93,11 @@ pub(super) fn check(reports: &Reports) -> Result<(), Error> {
     let Some(destination) = reports.trace.as_deref().map(Destination::new) else {
         return Ok(());
     };
-    (destination.check()).map_err(|error| destination.error(&error))
+    let outcome = match reports.trace_ring {
+        Some(_) => RingFile::check(&destination),
+        None => destination.check(),
+    };
+    outcome.map_err(|error| destination.error(&error))
 }
 
 /// Flushes a streamed trace at exit.
@@ -108,7 +114,7 @@ pub(super) fn flush(may_wait: bool) -> Result<(), Error> {
         }
     };
     let outcome = match state.sink {
-        Sink::Ring(_) => Ok(()),
+        Sink::Ring(..) => Ok(()),
         Sink::Stream(_) | Sink::Broken(_) => state.write(&recorder.destination),
     };
     outcome.map_err(|error| recorder.destination.error(&error))
@@ -144,7 +150,7 @@ struct State {
 
 enum Sink {
     Stream(Writer),
-    Ring(Ring),
+    Ring(Ring, RingFile),
     /// The file failed. The program carries on without its trace.
     Broken(io::ErrorKind),
 }
@@ -152,15 +158,14 @@ enum Sink {
 impl Observer for Recorder {
     fn observe(&self, device: usize, pool: &Pool, event: &Event) {
         let mut state = self.state.lock();
-        let Some(entry) = state.entry(device, pool, event) else {
-            return;
-        };
-        let row = Row {
+        let time_us = self.start.elapsed().as_micros() as u64;
+        let entries = state.entries(device, pool, event).into_iter().flatten();
+        let mut rows = entries.map(|entry| Row {
             device,
-            time_us: self.start.elapsed().as_micros() as u64,
+            time_us,
             entry,
-        };
-        if let Err(error) = state.add(row, self) {
+        });
+        if let Err(error) = rows.try_for_each(|row| state.add(row, self)) {
             if let Sink::Stream(_) = state.sink {
                 state.sink = Sink::Broken(error.kind());
             }
@@ -174,32 +179,51 @@ impl Observer for Recorder {
 }
 
 impl State {
-    fn entry(&mut self, device: usize, pool: &Pool, event: &Event) -> Option<Entry> {
-        Some(match *event {
+    /// A block of the driver's brings its own memory, so it takes two rows.
+    fn entries(&mut self, device: usize, pool: &Pool, event: &Event) -> [Option<Entry>; 2] {
+        let memory = |block: Block| block.address..block.address + block.size;
+        match *event {
             Event::Allocated { block, stream } => {
-                self.next_id += 1;
-                self.ids.insert(block.address, self.next_id);
-                Entry::Allocate {
-                    id: self.next_id,
-                    bytes: block.requested,
-                    stream,
-                    address: block.address,
-                    owner: self.owner(pool, Label(block.label), Stack::of_block(block.address)),
-                }
+                [Some(self.allocation(pool, block, Some(stream))), None]
             }
-            Event::Freed { block, stream } => Entry::Free {
-                id: self.ids.remove(&block.address)?,
-                stream,
-            },
-            Event::PageAdded(ref page) => Entry::Map(page.clone()),
-            Event::PageRemoved(ref page) => Entry::Unmap(page.clone()),
-            Event::Synchronized { stream } => Entry::Wait { stream },
-            Event::OutOfMemory(shortage) => Entry::OutOfMemory {
-                bytes: shortage.requested,
-                available: shortage.available,
-                owner: self.owner(pool, Label::in_force_on(device), None),
-            },
-        })
+            Event::AllocatedByDriver(block) => [
+                Entry::Map(memory(block)),
+                self.allocation(pool, block, None),
+            ]
+            .map(Some),
+            Event::Freed { block, stream } => [self.free(block, Some(stream)), None],
+            Event::FreedByDriver(block) => {
+                [self.free(block, None), Some(Entry::Unmap(memory(block)))]
+            }
+            Event::PageAdded(ref page) => [Some(Entry::Map(page.clone())), None],
+            Event::PageRemoved(ref page) => [Some(Entry::Unmap(page.clone())), None],
+            Event::Synchronized { stream } => [Some(Entry::Wait { stream }), None],
+            Event::OutOfMemory(shortage) => {
+                let entry = Entry::OutOfMemory {
+                    bytes: shortage.requested,
+                    available: shortage.available,
+                    owner: self.owner(pool, Label::in_force_on(device), None),
+                };
+                [Some(entry), None]
+            }
+        }
+    }
+
+    fn allocation(&mut self, pool: &Pool, block: Block, stream: Option<u64>) -> Entry {
+        self.next_id += 1;
+        self.ids.insert(block.address, self.next_id);
+        Entry::Allocate {
+            id: self.next_id,
+            bytes: block.requested,
+            stream,
+            address: block.address,
+            owner: self.owner(pool, Label(block.label), Stack::of_block(block.address)),
+        }
+    }
+
+    fn free(&mut self, block: Block, stream: Option<u64>) -> Option<Entry> {
+        let id = self.ids.remove(&block.address)?;
+        Some(Entry::Free { id, stream })
     }
 
     fn owner(&mut self, pool: &Pool, label: Label, stack: Option<Arc<Stack>>) -> Owner {
@@ -222,7 +246,7 @@ impl State {
             && recorder.process.swap(process::id(), Relaxed) != process::id()
             && let Sink::Stream(writer) = &mut self.sink
         {
-            *writer = Writer::new(destination.create()?)?;
+            *writer = destination.start_stream()?;
         }
         // A crash loses what is buffered, so the buffer is flushed whenever the program has just
         // been through something much slower than that.
@@ -238,7 +262,7 @@ impl State {
         };
         let is_due = match &mut self.sink {
             Sink::Stream(writer) => writer.row(&row).map(|()| was_slow)?,
-            Sink::Ring(ring) => {
+            Sink::Ring(ring, _) => {
                 ring.push(row);
                 is_out_of_memory
                     && self
@@ -260,11 +284,7 @@ impl State {
     fn write(&mut self, destination: &Destination) -> io::Result<()> {
         match &mut self.sink {
             Sink::Stream(writer) => writer.flush(),
-            Sink::Ring(ring) => {
-                let mut writer = Writer::new(destination.create()?)?;
-                ring.rows().try_for_each(|row| writer.row(&row))?;
-                writer.flush()
-            }
+            Sink::Ring(ring, file) => file.write(ring, destination),
             Sink::Broken(kind) => Err((*kind).into()),
         }
     }
