@@ -55,7 +55,7 @@ fn install_with(
         let outcome = shim::arm(entry_points())?;
         log::info!("tallow is installed ({outcome:?})");
     }
-    runtime.install(config, report::start)
+    runtime.install(config, |label| report::Label(label).path(), report::start)
 }
 
 fn from_environment() -> Result<Config, Error> {

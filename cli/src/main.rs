@@ -9,6 +9,7 @@ mod output;
 mod preload;
 mod replay;
 mod sim;
+mod supervise;
 mod trace;
 mod trace_file;
 

@@ -168,6 +168,9 @@ impl Call {
 
     /// Waits for `work` in a call that does not promise to, so the host learns nothing.
     pub fn stall(&mut self, work: &Clock) -> Result {
+        if let Some(time) = self.pace.remaining(work) {
+            self.unlocked(|| std::thread::sleep(time));
+        }
         loop {
             self.check_fault()?;
             if self.timelines.finish(work) {

@@ -1,4 +1,4 @@
-//! The simulated `libcuda.so.1`, with stand-ins for cuBLAS, cuRAND, NVRTC and the CUDA runtime.
+//! The simulated `libcuda.so.1`, with stand-ins for the CUDA runtime and NVIDIA's libraries.
 //!
 //! It has no dependencies, because `build.rs` compiles it with one call of rustc. Its layers,
 //! lowest first:

@@ -10,12 +10,15 @@ const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1"));
 pub(crate) const SONAME: &str = "libcuda.so.1";
 
 /// The libraries that the driver also stands in for, with their versions in CUDA 12 and 13.
-const STAND_INS: [(&str, &[u32]); 6] = [
+const STAND_INS: [(&str, &[u32]); 9] = [
     ("cuda", &[]),
     ("cudart", &[12, 13]),
     ("cublas", &[12, 13]),
     ("cublasLt", &[12, 13]),
+    ("cudnn", &[9]),
     ("curand", &[10]),
+    ("nccl", &[2]),
+    ("nvidia-ml", &[1]),
     ("nvrtc", &[12, 13]),
 ];
 

@@ -35,6 +35,6 @@ pub use control::{Held, Sim};
 pub use error::Error;
 pub use files::{cache_directory, libraries, write_libraries};
 pub use isolate::{isolated, isolated_on_card, isolated_with};
-pub use protocol::{Code, GIB, MIB, Quirk, Rule, Settings, Work};
-pub use report::{Report, Violation};
+pub use protocol::{Code, GIB, MIB, Model, Quirk, Rule, Settings, Work};
+pub use report::{Refusal, Report, Violation};
 pub use simulation::Simulation;

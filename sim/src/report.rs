@@ -27,11 +27,22 @@ impl fmt::Display for Violation {
     }
 }
 
+/// A request that was refused for lack of memory, and whose failure reached the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The card and the bytes that were asked of it, if the call named a size.
+    pub request: Option<(usize, u64)>,
+    /// The id of the process.
+    pub process: u32,
+}
+
 /// What the simulated driver saw. A process that crashed leaves no counts of calls or launches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
-    /// The most memory that one process held on each card.
+    /// The most memory that was held on each card: by all processes at once if they share it, and
+    /// otherwise by one.
     pub peak_bytes: Vec<u64>,
     /// The number of calls of each exported function, failed ones included.
     pub calls: BTreeMap<String, u64>,
@@ -39,7 +50,9 @@ pub struct Report {
     pub violations: Vec<Violation>,
     /// Launches whose arguments the race detector could not read.
     pub unknown_launches: u64,
-    /// Whether a card, or tallow on it, refused a request for lack of memory.
+    /// The first of each process. Not among them are those that tallow made good, or in its probes.
+    pub refusals: Vec<Refusal>,
+    /// Whether there is any.
     pub out_of_memory: bool,
 }
 
@@ -62,6 +75,7 @@ impl Report {
             // A process that is killed can leave half a line.
             let _ = report.add(&line.splitn(4, '\t').collect::<Vec<_>>());
         }
+        report.out_of_memory = !report.refusals.is_empty();
         report
     }
 
@@ -74,7 +88,11 @@ impl Report {
                 process,
             }),
             ["cleared"] => self.violations.retain(|own| own.process != process),
-            ["out-of-memory"] => self.out_of_memory = true,
+            ["withdrawn"] => self.refusals.retain(|own| own.process != process),
+            ["refused", card, bytes] => {
+                let request = card.parse().ok().zip(bytes.parse().ok());
+                self.refusals.push(Refusal { request, process });
+            }
             ["unknown-launches", count] => self.unknown_launches += count.parse::<u64>().ok()?,
             ["calls", name, count] => {
                 *self.calls.entry(name.into()).or_default() += count.parse::<u64>().ok()?;
@@ -121,11 +139,16 @@ impl Report {
         let violations = self.violations.iter().map(|own| {
             json!({ "rule": own.rule.name(), "message": own.message, "process": own.process })
         });
+        let refusals = self.refusals.iter().map(|own| {
+            let (card, bytes) = own.request.unzip();
+            json!({ "card": card, "bytes": bytes, "process": own.process })
+        });
         let report = json!({
             "peak_bytes": self.peak_bytes,
             "calls": self.calls,
             "violations": violations.collect::<Vec<_>>(),
             "unknown_launches": self.unknown_launches,
+            "refusals": refusals.collect::<Vec<_>>(),
             "out_of_memory": self.out_of_memory,
         });
         format!("{report:#}\n")

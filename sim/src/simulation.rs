@@ -5,20 +5,22 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tempfile::NamedTempFile;
+use tempfile::TempDir;
 
 use crate::{Error, Report, Settings, libraries};
 
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
+const JOURNAL: &str = "journal";
 
 /// The libraries, settings and journal of one run, which may have many processes.
 ///
-/// Each process gets cards of its own.
+/// Each process gets cards of its own, unless they are [shared](Settings::shared).
 #[derive(Debug)]
 pub struct Simulation {
     settings: Settings,
     libraries: PathBuf,
-    journal: NamedTempFile,
+    /// Holds the journal, and what lies beside it.
+    folder: TempDir,
 }
 
 impl Simulation {
@@ -28,11 +30,11 @@ impl Simulation {
     /// If the settings are impossible, or the files cannot be written.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         settings.check().map_err(Error::Settings)?;
-        let journal = NamedTempFile::new().map_err(Error::file(&env::temp_dir()))?;
+        let folder = TempDir::new().map_err(Error::file(&env::temp_dir()))?;
         Ok(Self {
-            settings: settings.clone().journal(journal.path()),
+            settings: settings.clone().journal(folder.path().join(JOURNAL)),
             libraries: libraries()?,
-            journal,
+            folder,
         })
     }
 
@@ -60,7 +62,7 @@ impl Simulation {
     /// # Errors
     /// If the journal cannot be read.
     pub fn report(&self) -> Result<Report, Error> {
-        let mut report = Report::read(self.journal.path())?;
+        let mut report = Report::read(&self.folder.path().join(JOURNAL))?;
         let cards = self.settings.cards.len().max(report.peak_bytes.len());
         report.peak_bytes.resize(cards, 0);
         Ok(report)

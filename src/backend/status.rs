@@ -2,8 +2,12 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUresult;
+
+/// Set only on the simulated driver.
+static TELL_OF_REFUSAL: OnceLock<extern "C" fn()> = OnceLock::new();
 
 /// An error code of the CUDA driver.
 ///
@@ -51,7 +55,20 @@ impl Status {
 
     #[inline]
     pub(crate) fn check(code: u32) -> Result<(), Self> {
-        NonZeroU32::new(code).map_or(Ok(()), |code| Err(Self(code)))
+        NonZeroU32::new(code).map_or(Ok(()), |code| Err(Self::caught(code)))
+    }
+
+    /// Has `tell` called whenever the driver refuses tallow a call for lack of memory.
+    pub(crate) fn tell_of_refusals(tell: extern "C" fn()) {
+        let _ = TELL_OF_REFUSAL.set(tell);
+    }
+
+    #[cold]
+    fn caught(code: NonZeroU32) -> Self {
+        if let (Self::OUT_OF_MEMORY, Some(tell)) = (Self(code), TELL_OF_REFUSAL.get()) {
+            tell();
+        }
+        Self(code)
     }
 }
 

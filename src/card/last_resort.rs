@@ -80,7 +80,7 @@ impl LastResort {
         retry.unwrap_or(false)
     }
 
-    pub(super) fn is_probing(&self) -> bool {
+    pub(crate) fn is_probing(&self) -> bool {
         self.probes.load(Relaxed) > 0
     }
 

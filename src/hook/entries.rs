@@ -15,7 +15,7 @@ use crate::runtime::calls::peers::Rows;
 use crate::runtime::calls::{
     allocate, by_driver, contexts, events, graphs, peers, pools, streams, waits,
 };
-use crate::runtime::{Runtime, Target};
+use crate::runtime::{Runtime, Target, enabled};
 use crate::shim::{self, EntryPoint};
 
 /// Calls `$callback!` with an item `fn NAME(ARGUMENT: TYPE, ..) = BODY;` for each entry point.
@@ -380,5 +380,13 @@ fn original(entry: Entry) -> Outcome<usize> {
 #[inline(always)]
 fn at_the_boundary(call: impl FnOnce() -> Outcome) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Status::UNKNOWN));
-    outcome.err().map_or(0, Status::code)
+    outcome.err().map_or(0, to_the_program)
+}
+
+#[cold]
+fn to_the_program(status: Status) -> u32 {
+    if let (Status::OUT_OF_MEMORY, Some(gpus)) = (status, enabled()) {
+        gpus.note_refusal();
+    }
+    status.code()
 }

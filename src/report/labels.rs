@@ -96,7 +96,7 @@ impl Label {
         child
     }
 
-    pub(super) fn path(self) -> Option<Arc<str>> {
+    pub(crate) fn path(self) -> Option<Arc<str>> {
         (self.0 != 0).then(|| Arc::clone(&LABELS.read()[self.0 as usize].path))
     }
 }

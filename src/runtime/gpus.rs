@@ -49,6 +49,14 @@ impl Gpu {
 }
 
 impl Gpus {
+    /// To be called when a call of the program's has run out of memory.
+    pub(crate) fn note_refusal(&self) {
+        let is_meant = || self.cards().any(|card| card.last_resort().is_probing());
+        if let Some(detector) = self.race_detector.filter(|_| !is_meant()) {
+            detector.note_refusal();
+        }
+    }
+
     pub(super) fn new(
         driver: &'static Driver,
         generation: Arc<Generation>,

@@ -46,7 +46,7 @@ pub(crate) use gpus::{Gpu, Gpus};
 use graph_pool::GraphPool;
 pub(crate) use pinned::PinnedCard;
 use quarantine::Quarantine;
-use simulator::RaceDetector;
+use simulator::{LabelText, RaceDetector};
 use streams::Streams;
 use watched::Generation;
 
@@ -122,13 +122,17 @@ impl Runtime {
     pub(crate) fn install(
         &'static self,
         config: Config,
+        label_text: LabelText,
         start_observers: impl FnOnce(&Config) -> Result<Vec<Arc<dyn Observer>>, Error>,
     ) -> Result<&'static Gpus, Error> {
         // It takes the loader's lock, whose holder may be a constructor that waits for `self.gpus`.
-        let race_detector = RaceDetector::find(self.graph_pool.pool());
+        let race_detector = RaceDetector::find(self.graph_pool.pool(), label_text);
         self.gpus.get_or_try_init(|| {
             let observers = config.enabled.then(|| start_observers(&config));
             let observers = observers.transpose()?.unwrap_or_default();
+            if let Some(detector) = race_detector.filter(|_| config.enabled) {
+                detector.answer_for_refusals();
+            }
             if config.captures == Captures::Ask {
                 capture::expect_unseen();
             }

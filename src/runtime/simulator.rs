@@ -1,14 +1,19 @@
-//! Tells the simulated driver where blocks begin and end, so that it can judge their reuse, and when
-//! a request is refused, which it would otherwise never learn.
+//! Tells the simulated driver where blocks begin and end, so that it can judge their reuse, and which
+//! refusals reach the program, since tallow makes most of the driver's good.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
+use crate::backend::Status;
 use crate::books::Pool;
 use crate::card::Card;
+use crate::heap::Block;
 use crate::lanes::{Event, Observer};
 use crate::shim::driver_symbol;
+
+/// Gives the text of a block's label, if it has one.
+pub(crate) type LabelText = fn(u32) -> Option<Arc<str>>;
 
 #[derive(Clone, Copy)]
 pub(super) struct RaceDetector {
@@ -16,7 +21,11 @@ pub(super) struct RaceDetector {
     begin: extern "C" fn(address: u64, bytes: u64),
     begin_shared: extern "C" fn(address: u64, bytes: u64),
     end: extern "C" fn(address: u64),
+    name_owner: unsafe extern "C" fn(address: u64, bytes: u64, name: *const u8, length: usize),
+    refusal_caught: extern "C" fn(),
     refused: extern "C" fn(),
+    bytes_refused: extern "C" fn(card: usize, bytes: u64),
+    label_text: LabelText,
     /// The id of the pool whose blocks several graphs share.
     graph_pool: u64,
 }
@@ -24,9 +33,9 @@ pub(super) struct RaceDetector {
 impl RaceDetector {
     /// `None` on a real driver, which lacks these functions.
     #[allow(clippy::missing_transmute_annotations)]
-    pub(super) fn find(graph_pool: &Pool) -> Option<Self> {
+    pub(super) fn find(graph_pool: &Pool, label_text: LabelText) -> Option<Self> {
         use std::mem::transmute;
-        // SAFETY: these are the simulated driver's signatures, and any argument is safe.
+        // SAFETY: these are the simulated driver's signatures, and those that are safe take any argument.
         unsafe {
             Some(Self {
                 is_watching: transmute(driver_symbol(c"tallow_sim_watches_blocks")?),
@@ -34,9 +43,35 @@ impl RaceDetector {
                 begin_shared: transmute(driver_symbol(c"tallow_sim_shared_block_begin")?),
                 end: transmute(driver_symbol(c"tallow_sim_block_end")?),
                 refused: transmute(driver_symbol(c"tallow_sim_block_refused")?),
+                name_owner: transmute(driver_symbol(c"tallow_sim_block_owner")?),
+                refusal_caught: transmute(driver_symbol(c"tallow_sim_refusal_caught")?),
+                bytes_refused: transmute(driver_symbol(c"tallow_sim_bytes_refused")?),
+                label_text,
                 graph_pool: graph_pool.id(),
             })
         }
+    }
+
+    /// From now on, a refusal counts only if tallow passes it on.
+    pub(super) fn answer_for_refusals(self) {
+        Status::tell_of_refusals(self.refusal_caught);
+    }
+
+    pub(super) fn note_refusal(self) {
+        (self.refused)();
+    }
+
+    fn begin_block(&self, pool: &Pool, block: &Block) {
+        match pool.id() == self.graph_pool {
+            true => (self.begin_shared)(block.address, block.size),
+            false => (self.begin)(block.address, block.size),
+        }
+        let owner = match (self.label_text)(block.label) {
+            Some(label) => format!("{label:?} in the pool {:?}", pool.name()),
+            None => format!("the pool {:?}", pool.name()),
+        };
+        // SAFETY: the text outlasts the call.
+        unsafe { (self.name_owner)(block.address, block.size, owner.as_ptr(), owner.len()) };
     }
 
     pub(super) fn watch(self, card: &Card) {
@@ -49,12 +84,9 @@ impl RaceDetector {
 impl Observer for RaceDetector {
     fn observe(&self, _: usize, pool: &Pool, event: &Event) {
         match event {
-            Event::Allocated { block, .. } if pool.id() == self.graph_pool => {
-                (self.begin_shared)(block.address, block.size);
-            }
-            Event::Allocated { block, .. } => (self.begin)(block.address, block.size),
+            Event::Allocated { block, .. } => self.begin_block(pool, block),
             Event::Freed { block, .. } => (self.end)(block.address),
-            Event::OutOfMemory(_) => (self.refused)(),
+            Event::OutOfMemory(lack) => (self.bytes_refused)(lack.device, lack.requested),
             _ => {}
         }
     }

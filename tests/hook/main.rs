@@ -9,6 +9,7 @@ mod complaints;
 mod debugging;
 mod defragmentation;
 mod drop_in;
+mod dry_runs;
 mod endings;
 mod events;
 mod faults;

@@ -11,7 +11,7 @@ mod replay;
 mod report;
 mod run;
 mod sim;
-mod sim_nvcc;
+mod sim_tool;
 
 use crate::output::{Output, Status};
 use crate::replay::worker;
@@ -20,7 +20,7 @@ use crate::replay::worker;
 #[derive(clap::Subcommand)]
 pub enum Command {
     Sim(sim::Args),
-    SimNvcc(sim_nvcc::Args),
+    SimTool(sim_tool::Args),
     Run(run::Args),
     Info(info::Args),
     Probe(probe::Args),
@@ -38,7 +38,7 @@ impl Command {
     pub fn run(self, output: &Output) -> anyhow::Result<Status> {
         match self {
             Self::Sim(args) => sim::run(args, output),
-            Self::SimNvcc(args) => sim_nvcc::run(args, output),
+            Self::SimTool(args) => sim_tool::run(args, output),
             Self::Run(args) => run::run(args, output),
             Self::Info(args) => info::run(args, output),
             Self::Probe(args) => probe::run(args, output),

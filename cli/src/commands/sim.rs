@@ -4,13 +4,12 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::{Command, ExitStatus};
-use std::sync::Arc;
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use signal_hook::consts::SIGINT;
+use anyhow::{Context, anyhow, ensure};
 use tallow::parse_size;
-use tallow_sim::{Settings, Simulation, Work};
+use tallow_sim::{Model, Settings, Simulation, Work};
 
 use super::Status;
 use crate::output::Output;
@@ -18,21 +17,28 @@ use crate::sim::burn;
 use crate::sim::owners::Recordings;
 use crate::sim::toolkit::{self, Toolkit};
 use crate::sim::verdict::{Allowance, Verdict};
+use crate::supervise;
 
 const EXAMPLES: &str = "\
 Kernels are not run, so whatever a program computes on a simulated card is meaningless.
 
 Examples:
-  tallow sim --gpu 24GiB -- cargo run --features cuda
+  tallow sim --gpu rtx4090 -- cargo run --features cuda
   tallow sim --gpu 80GiB --gpu 80GiB --report report.json -- cargo test --features cuda";
 
 /// Run a program on simulated cards, with no GPU or CUDA toolkit, and say whether it fits
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A card's memory; repeat it for several cards
-    #[arg(long = "gpu", value_name = "SIZE", default_value = "80GiB", value_parser = card_size)]
-    cards: Vec<u64>,
+    /// A card, as a model such as rtx4090, a100-40gb, h100 or t4, or as a size; repeat it for
+    /// several cards
+    #[arg(long = "gpu", value_name = "CARD", default_value = "80GiB", value_parser = card)]
+    cards: Vec<(u64, Option<Model>)>,
+
+    /// How long each kernel takes, as in 50us, so that a server's requests pile up
+    /// [default: no time]
+    #[arg(long, value_name = "TIME", value_parser = pace)]
+    pace: Option<Duration>,
 
     /// Fail unless this much of each card is left for what the simulation cannot see
     /// [default: warn below 1GiB]
@@ -79,26 +85,41 @@ enum WorkOrder {
 }
 
 impl Args {
-    fn settings(&self) -> Settings {
-        Settings::new()
-            .cards(self.cards.iter().copied())
+    fn settings(&self) -> anyhow::Result<Settings> {
+        let settings = Settings::new()
+            .cards(self.cards.iter().map(|&(bytes, _)| bytes))
+            .models(self.cards.iter().map(|&(_, model)| model))
+            .shared(true)
+            .harmless(true)
+            .pace(self.pace.unwrap_or_default())
             .contents(!self.sizes_only)
             .seed(self.seed)
             .work(match self.work {
                 WorkOrder::Immediate => Work::Immediate,
                 WorkOrder::Late => Work::Late,
                 WorkOrder::UntilWaited => Work::UntilWaited,
-            })
+            });
+        Ok((toolkit::chosen_capability()?.into_iter()).fold(settings, Settings::capability))
     }
 }
 
-fn card_size(text: &str) -> anyhow::Result<u64> {
-    let bytes = parse_size(text)?;
+fn pace(text: &str) -> anyhow::Result<Duration> {
+    let pace = humantime::parse_duration(text)?;
+    ensure!(pace.as_secs() < 60, "a kernel may take less than a minute");
+    Ok(pace)
+}
+
+fn card(text: &str) -> anyhow::Result<(u64, Option<Model>)> {
+    if let Some(model) = Model::find(text) {
+        return Ok((model.bytes, Some(model)));
+    }
+    let models = Model::ALL.map(|model| model.key).join(", ");
+    let bytes = parse_size(text).map_err(|error| anyhow!("{error}. The models are {models}"))?;
     ensure!(
         bytes >= 2 << 20,
         "a card has at least 2MiB; give a unit, as in 24GiB"
     );
-    Ok(bytes)
+    Ok((bytes, None))
 }
 
 pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
@@ -109,7 +130,8 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
         .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())));
     let report_file = report_file.transpose()?;
 
-    let simulation = Simulation::new(&args.settings())?;
+    let settings = args.settings()?;
+    let simulation = Simulation::new(&settings)?;
     let cache = tallow_sim::cache_directory()?;
     let toolkit = Toolkit::install(&cache, simulation.libraries())?;
     let target = toolkit::target_directory(args.target_dir.as_deref())?;
@@ -118,7 +140,7 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    command.envs(toolkit.environment(&target)?);
+    command.envs(toolkit.environment(&target, settings.capability_of(0))?);
     command.envs(burn::environment(links.path())?);
     command.envs(recordings.iter().map(Recordings::variable));
     simulation.apply(&mut command);
@@ -126,10 +148,17 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
         command.stdout(io::stderr());
     }
     output.note("tallow sim: kernels are not run, so computed values and times mean nothing.");
-    let exit = wait_for(&mut command)?;
+    let ending = supervise::run(&mut command)
+        .with_context(|| format!("cannot run `{}`", command.get_program().display()))?;
 
     let allowance = args.allowance.map_or(Allowance::USUAL, Allowance::Required);
-    let mut verdict = Verdict::new(&args.cards, allowance, exit, simulation.report()?);
+    let mut verdict = Verdict::new(
+        settings.card_sizes(),
+        allowance,
+        args.pace,
+        ending,
+        simulation.report()?,
+    );
     if let Some(recordings) = &recordings {
         verdict.name_owners(recordings);
     }
@@ -148,11 +177,4 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     } else {
         Status::Failed
     })
-}
-
-fn wait_for(command: &mut Command) -> anyhow::Result<ExitStatus> {
-    // Ctrl-C is how a server's run ends. It reaches the program too; we stay to give the verdict.
-    signal_hook::flag::register(SIGINT, Arc::default())?;
-    let exit = command.status();
-    exit.with_context(|| format!("cannot run `{}`", command.get_program().display()))
 }

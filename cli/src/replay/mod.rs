@@ -69,7 +69,8 @@ pub struct Refusal {
 
 impl Job {
     pub fn run(&self, program: &Program) -> Result<Outcome> {
-        let mut worker = Command::new(std::env::current_exe()?)
+        let mut command = Command::new(std::env::current_exe()?);
+        let mut worker = crate::supervise::tie_to_this_thread(&mut command)
             .args([worker::COMMAND, "--json", &serde_json::to_string(self)?])
             // Running out is an answer here, and needs no report of its own.
             .env(

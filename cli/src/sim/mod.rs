@@ -3,5 +3,6 @@
 pub mod burn;
 pub mod nvcc;
 pub mod owners;
+pub mod smi;
 pub mod toolkit;
 pub mod verdict;

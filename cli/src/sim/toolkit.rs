@@ -7,17 +7,18 @@ use std::{env, iter};
 
 use anyhow::Context;
 
-use super::nvcc::COMPUTE_CAPABILITY;
 use crate::files::install_file;
 
 /// Build scripts run again, and everything above them is compiled again, whenever the toolkit's path
 /// changes. So it is the same for every version of this program, and holds nothing that differs
 /// between them: the compiler calls back into the program, and the libraries lie elsewhere.
-const DIRECTORY: &str = "toolkit-1";
+const DIRECTORY: &str = "toolkit-2";
 
-const NVCC: &str = r#"#!/bin/sh
-exec "${TALLOW_SIM_PROGRAM:?this nvcc works only under tallow sim}" sim-nvcc -- "$@"
+const TOOL: &str = r#"#!/bin/sh
+exec "${TALLOW_SIM_PROGRAM:?this stand-in works only under tallow sim}" sim-tool "${0##*/}" -- "$@"
 "#;
+
+const CAPABILITY_VARIABLE: &str = "CUDA_COMPUTE_CAP";
 
 /// Every name under which one build script or another looks for the toolkit.
 const ROOT_VARIABLES: [&str; 4] = [
@@ -38,25 +39,47 @@ impl Toolkit {
         let root = cache.join(DIRECTORY);
         // Older build scripts recognise a toolkit by this header, and never read it.
         install_file(&root.join("include/cuda.h"), "", 0o644)?;
-        install_file(&root.join("bin/nvcc"), NVCC, 0o755)?;
+        install_file(&root.join("bin/nvcc"), TOOL, 0o755)?;
+        install_file(&root.join("bin/nvidia-smi"), TOOL, 0o755)?;
         let libraries = libraries.to_owned();
         Ok(Self { root, libraries })
     }
 
     /// What to add to a command's environment so that its builds use this toolkit and go to `target`.
-    pub fn environment(&self, target: &Path) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    pub fn environment(
+        &self,
+        target: &Path,
+        capability: u32,
+    ) -> anyhow::Result<Vec<(&'static str, OsString)>> {
         let mut variables = vec![
             ("TALLOW_SIM_PROGRAM", env::current_exe()?.into()),
             ("PATH", prepended("PATH", &self.root.join("bin"))?),
             ("LIBRARY_PATH", prepended("LIBRARY_PATH", &self.libraries)?),
             ("NVCC", self.root.join("bin/nvcc").into()),
-            ("CUDA_COMPUTE_CAP", COMPUTE_CAPABILITY.to_string().into()),
             ("CARGO_TARGET_DIR", target.into()),
             ("CARGO_BUILD_BUILD_DIR", target.into()),
         ];
         variables.extend(ROOT_VARIABLES.map(|name| (name, self.root.clone().into())));
+        if chosen_capability()?.is_none() {
+            variables.push((CAPABILITY_VARIABLE, capability.to_string().into()));
+        }
         Ok(variables)
     }
+}
+
+/// The compute capability that the environment tells builds to target: 89 for `89` or `8.9`.
+pub fn chosen_capability() -> anyhow::Result<Option<u32>> {
+    let Some(text) = env::var_os(CAPABILITY_VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    // A letter at the end asks for instructions that only that one architecture has.
+    let digits = (text.to_string_lossy().trim().trim_end_matches(['a', 'f'])).replace('.', "");
+    let number = digits
+        .parse()
+        .ok()
+        .filter(|number| (10..1000).contains(number));
+    let problem = || format!("{CAPABILITY_VARIABLE} is {text:?}, and not a number such as 89");
+    number.with_context(problem).map(Some)
 }
 
 /// Where builds go: apart from ordinary ones, since a build without kernels must never be taken for

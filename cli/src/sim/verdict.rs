@@ -1,19 +1,19 @@
 //! What a simulated run means for somebody who is choosing a card.
 
 use std::fmt;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use signal_hook::consts::SIGINT;
 use tallow::Bytes;
 use tallow_sim::Report;
 
 use super::owners::{Owner, Recordings};
 use crate::output::{BAD, GOOD};
+use crate::supervise::Ending;
 
 const OWNERS_SHOWN: usize = 5;
+const REFUSALS_SHOWN: usize = 5;
 const VIOLATIONS_SHOWN: usize = 5;
 
 /// Room on each card for what a real driver takes and the simulated one does not.
@@ -40,6 +40,7 @@ enum Outcome {
     Fits,
     /// The program ran to its end, with less than the allowance to spare.
     Tight,
+    /// A refusal reached the program, whether or not it went on.
     OutOfMemory,
     /// The program failed, and not for want of memory.
     Failed,
@@ -51,20 +52,26 @@ pub struct Verdict<'a> {
     outcome: Outcome,
     cards: &'a [u64],
     allowance: Allowance,
-    exit: ExitStatus,
+    pace: Option<Duration>,
+    ending: Ending,
     report: Report,
     /// For each card. Empty where no trace tells.
     owners: Vec<Vec<Owner>>,
 }
 
 impl<'a> Verdict<'a> {
-    pub fn new(cards: &'a [u64], allowance: Allowance, exit: ExitStatus, report: Report) -> Self {
+    pub fn new(
+        cards: &'a [u64],
+        allowance: Allowance,
+        pace: Option<Duration>,
+        ending: Ending,
+        report: Report,
+    ) -> Self {
         let leaves_room = (report.peak_bytes.iter().zip(cards))
             .all(|(&peak, &size)| peak == 0 || peak.saturating_add(allowance.bytes()) <= size);
         let used_driver = used_driver(&report);
-        let was_stopped = used_driver && exit.signal() == Some(SIGINT);
-        let outcome = match exit.success() || was_stopped {
-            false if report.out_of_memory => Outcome::OutOfMemory,
+        let outcome = match ending.status.success() || (used_driver && ending.was_stopped) {
+            _ if report.out_of_memory => Outcome::OutOfMemory,
             false => Outcome::Failed,
             true if !used_driver => Outcome::Unused,
             true if leaves_room => Outcome::Fits,
@@ -74,7 +81,8 @@ impl<'a> Verdict<'a> {
             outcome,
             cards,
             allowance,
-            exit,
+            pace,
+            ending,
             report,
             owners: cards.iter().map(|_| Vec::new()).collect(),
         }
@@ -97,9 +105,10 @@ impl<'a> Verdict<'a> {
     /// `None` when the run does not tell.
     fn fits(&self) -> Option<bool> {
         match self.outcome {
+            Outcome::OutOfMemory => Some(false),
+            _ if !self.report.violations.is_empty() => None,
             Outcome::Fits => Some(true),
             Outcome::Tight => Some(matches!(self.allowance, Allowance::Advised(_))),
-            Outcome::OutOfMemory => Some(false),
             Outcome::Failed | Outcome::Unused => None,
         }
     }
@@ -117,7 +126,8 @@ impl<'a> Verdict<'a> {
         let mut object: Value = serde_json::from_str(&self.report.to_json())?;
         object["outcome"] = json!(self.outcome);
         object["fits"] = json!(self.fits());
-        object["exit_code"] = json!(self.exit.code());
+        object["exit_code"] = json!(self.ending.status.code());
+        object["stopped"] = json!(self.ending.was_stopped);
         object["card_bytes"] = json!(self.cards);
         object["allowance_bytes"] = json!(self.allowance.bytes());
         object["smallest_card_bytes"] = json!(smallest);
@@ -127,7 +137,16 @@ impl<'a> Verdict<'a> {
 
     fn write_headline(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (self.outcome, self.fits()) {
+            (Outcome::Fits | Outcome::Tight, None) => {
+                write!(f, "{BAD}the program broke the driver's rules.{BAD:#}")
+            }
             (Outcome::Unused, _) => write!(f, "the command used no card."),
+            (Outcome::Fits, _) if self.ending.was_stopped => {
+                write!(
+                    f,
+                    "{GOOD}it fits,{GOOD:#} as far as it had got when it was stopped."
+                )
+            }
             (Outcome::Fits, _) => write!(f, "{GOOD}it fits.{GOOD:#}"),
             (Outcome::Tight, Some(true)) => write!(
                 f,
@@ -143,7 +162,11 @@ impl<'a> Verdict<'a> {
                 "{BAD}it does not fit:{BAD:#} it ran out of memory. Run it with `--gpu 1TiB` to \
                  learn the smallest card that would do."
             ),
-            (Outcome::Failed, _) => write!(f, "{BAD}the command failed{BAD:#} ({}).", self.exit),
+            (Outcome::Failed, _) => write!(
+                f,
+                "{BAD}the command failed{BAD:#} ({}).",
+                self.ending.status
+            ),
         }
     }
 
@@ -161,6 +184,23 @@ impl<'a> Verdict<'a> {
             for Owner { name, bytes, .. } in self.owners[card].iter().take(OWNERS_SHOWN) {
                 write!(f, "\n    {:>10}  {name:?}", Bytes(*bytes))?;
             }
+        }
+        for refusal in self.report.refusals.iter().take(REFUSALS_SHOWN) {
+            write!(f, "\n  Process {} was refused ", refusal.process)?;
+            match refusal.request {
+                Some((card, bytes)) => write!(f, "{} more on card {card}.", Bytes(bytes))?,
+                None => write!(f, "a call that takes memory.")?,
+            }
+        }
+        match self.pace {
+            Some(pace) => write!(
+                f,
+                "\n  Each kernel took {pace:?}. A card's own times make other queues."
+            )?,
+            None => write!(
+                f,
+                "\n  Kernels took no time, so a server's requests did not pile up as on a card (--pace)."
+            )?,
         }
         write!(
             f,
@@ -198,7 +238,9 @@ impl<'a> Verdict<'a> {
 
 /// A process that a signal ended leaves its peaks and no calls.
 fn used_driver(report: &Report) -> bool {
-    !report.calls.is_empty() || report.peak_bytes.iter().any(|&peak| peak > 0)
+    report.out_of_memory
+        || !report.calls.is_empty()
+        || report.peak_bytes.iter().any(|&peak| peak > 0)
 }
 
 impl fmt::Display for Verdict<'_> {

@@ -51,11 +51,38 @@ extern "C" fn tallow_sim_block_end(address: u64) {
     }
 }
 
-/// An allocator that knows the card to be full fails a request without asking the driver.
+/// Names the owner of a block that has just begun, in `length` bytes of text.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tallow_sim_block_owner(address: u64, bytes: u64, name: In<u8>, length: usize) {
+    if let (Some(mut call), Ok(name)) = (Call::unless_forked(), name.slice(length)) {
+        // The journal has a line for each message.
+        let name = String::from_utf8_lossy(name).replace(char::is_control, " ");
+        call.owners
+            .set(address..address.saturating_add(bytes), name);
+    }
+}
+
+/// The driver has just refused the allocator a call, which is no refusal of the program's.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_refusal_caught() {
+    if let Some(mut call) = Call::unless_forked() {
+        call.journal.withdraw();
+    }
+}
+
+/// The allocator has refused the program a call.
 #[unsafe(no_mangle)]
 extern "C" fn tallow_sim_block_refused() {
     if let Some(mut call) = Call::unless_forked() {
-        call.journal.out_of_memory();
+        call.journal.confirm(None);
+    }
+}
+
+/// The same where it knows what the call asked for.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_bytes_refused(card: usize, bytes: u64) {
+    if let Some(mut call) = Call::unless_forked() {
+        call.journal.confirm(Some((card, bytes)));
     }
 }
 

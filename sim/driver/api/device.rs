@@ -6,7 +6,7 @@ use super::driver_status;
 use super::pointers::Out;
 use crate::call::{Call, Needs};
 use crate::model::thread;
-use crate::protocol::Code;
+use crate::protocol::{Code, Settings};
 use crate::support::table::Handle;
 use crate::{Result, require, valid};
 
@@ -38,16 +38,13 @@ export! { Needs::Init, driver_status;
     fn cuDeviceGetCount(call, count: Out<i32>) { count.set(call.cards.len() as i32) }
     fn cuDeviceGet(call, device: Out<i32>, ordinal: i32) { device.set(call.card(ordinal)? as i32) }
     fn cuDeviceGetName(call, name: Out<u8>, capacity: i32, device: i32) {
-        call.card(device)?;
-        name.set_text("Simulated GPU (runs no kernel)", capacity)
+        name.set_text(&call.settings.name_of(call.card(device)?), capacity)
     }
     fn cuDeviceGetPCIBusId(call, id: Out<u8>, capacity: i32, device: i32) {
         id.set_text(&format!("0000:{:02X}:00.0", call.card(device)? + 1), capacity)
     }
     fn cuDeviceGetUuid | cuDeviceGetUuid_v2(call, uuid: Out<[u8; 16]>, device: i32) {
-        let mut bytes = *b"tallow-sim\0\0\0\0\0\0";
-        bytes[15] = call.card(device)? as u8;
-        uuid.set(bytes)
+        uuid.set(Settings::uuid(call.card(device)?))
     }
     fn cuDeviceGetLuid(_) { Err(Code::NOT_SUPPORTED) }
     fn cuDeviceTotalMem_v2(call, bytes: Out<u64>, device: i32) {

@@ -197,10 +197,10 @@ fn pool_device(location: In<Location>, kind: u32) -> Result<i32> {
     valid(location.kind == Location::DEVICE && kind == 1).map(|()| location.id)
 }
 
-pub fn memory_info(call: &Call, free: Out<u64>, total: Out<u64>) -> Result {
-    let card = &call.cards[call.current_card()?];
-    free.offer(card.free());
-    total.offer(card.total);
+pub fn memory_info(call: &mut Call, free: Out<u64>, total: Out<u64>) -> Result {
+    let card = call.current_card()?;
+    free.offer(call.free_bytes(card));
+    total.offer(call.cards[card].total);
     Ok(())
 }
 

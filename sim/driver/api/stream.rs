@@ -23,7 +23,7 @@ export! { Needs::Init, driver_status;
     }
     fn cuStreamQuery | cuStreamQuery_ptsz(call, stream: Handle) {
         let work = call.stream_work(stream)?;
-        require(call.timelines.poll(&work), Code::NOT_READY)
+        require(call.poll(&work), Code::NOT_READY)
     }
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(call, stream: Handle, event: Handle, flags: u32) {
         call.wait_event(stream, event, flags)

@@ -60,7 +60,7 @@ impl Driver {
         }
         if let Some(other) = overlapped {
             let message = format_args!("the new block {range:x?} shares bytes with {other:#x}");
-            self.violation(Rule::OverlappingBlocks, message);
+            self.violation_at(other, Rule::OverlappingBlocks, message);
         }
         let block = Block {
             end: range.end,
@@ -76,7 +76,7 @@ impl Driver {
     pub fn end_block(&mut self, address: u64) {
         let Some(mut block) = self.blocks.remove(&address) else {
             let message = format_args!("{address:#x} ended, but is not a live block");
-            return self.violation(Rule::OutsideBlock, message);
+            return self.violation_at(address, Rule::OutsideBlock, message);
         };
         // An unused block proves nothing about the work before it, so that stays on record.
         let was_used = !block.uses.is_empty();
@@ -99,6 +99,11 @@ impl Driver {
         (address < block.end).then_some(start..block.end)
     }
 
+    /// The same, if no work has used it yet.
+    pub(super) fn unused_block_at(&self, address: u64) -> Option<Range<u64>> {
+        (self.block_at(address)).filter(|block| self.blocks[&block.start].uses.is_empty())
+    }
+
     /// Checks and records that the work `stamp` touches `range`.
     pub(super) fn use_block(&mut self, range: &Range<u64>, stamp: Stamp) {
         let found = self.blocks.range_mut(..=range.start).next_back();
@@ -108,7 +113,7 @@ impl Driver {
             drop(pages);
             if is_managed {
                 let message = format_args!("{range:x?} is not inside a live block");
-                self.violation(Rule::OutsideBlock, message);
+                self.violation_at(range.start, Rule::OutsideBlock, message);
             }
             return;
         };
@@ -123,7 +128,7 @@ impl Driver {
                 "work on {new} uses the block {start:#x}, but is not ordered behind work on {old} \
                  that used an earlier block with the same bytes"
             );
-            self.violation(Rule::UnorderedReuse, message);
+            self.violation_at(start, Rule::UnorderedReuse, message);
         }
     }
 
@@ -166,7 +171,7 @@ impl Driver {
         }
         if is_reused {
             let message = format_args!("the captured block {range:x?} has been given to another");
-            self.violation(Rule::ReplayIntoReusedMemory, message);
+            self.violation_at(range.start, Rule::ReplayIntoReusedMemory, message);
         }
         Some(range.clone())
     }

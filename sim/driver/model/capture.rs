@@ -234,7 +234,7 @@ impl Driver {
 
     pub(super) fn capture_allocation(&mut self, key: Key, bytes: u64, card: usize) -> Result<u64> {
         if bytes > self.cards[card].total {
-            return Err(self.out_of_memory());
+            return Err(self.out_of_memory(card, bytes));
         }
         let address = self.place(
             bytes,

@@ -2,6 +2,7 @@
 
 use super::Driver;
 use super::calls::Step;
+use crate::protocol::sharing::Sharing;
 use crate::protocol::{Code, MIB, Quirk};
 use crate::support::table::Handle;
 use crate::{Result, require, valid};
@@ -15,7 +16,9 @@ pub struct Card {
     /// What this process has taken.
     pub used: u64,
     pub peak: u64,
-    /// What other processes have taken.
+    /// The most that it has seen all processes of the run hold at once.
+    shared_peak: u64,
+    /// What a test says that other processes have taken.
     pub foreign: u64,
     /// Zero until the primary context is first retained.
     pub primary: Handle,
@@ -37,8 +40,8 @@ impl Card {
         }
     }
 
-    pub fn free(&self) -> u64 {
-        (self.total - self.used).saturating_sub(self.foreign)
+    fn free_beside(&self, others: u64) -> u64 {
+        (self.total - self.used).saturating_sub(self.foreign.saturating_add(others))
     }
 }
 
@@ -69,26 +72,52 @@ impl Driver {
         )
     }
 
-    pub(super) fn out_of_memory(&mut self) -> Code {
-        self.journal.out_of_memory();
+    pub(super) fn out_of_memory(&mut self, card: usize, bytes: u64) -> Code {
+        self.journal.refuse(card, bytes);
         Code::OUT_OF_MEMORY
     }
 
+    /// What no process has taken.
+    pub fn free_bytes(&mut self, card: usize) -> u64 {
+        let turn = self
+            .sharing
+            .as_mut()
+            .and_then(|sharing| sharing.turn().ok());
+        let others = turn.and_then(|turn| turn.held_by_others(card).ok());
+        self.cards[card].free_beside(others.unwrap_or(0))
+    }
+
+    /// A process that outlives its run finds no files to share by, and has the cards to itself.
     pub(super) fn charge(&mut self, card: usize, bytes: u64) -> Result {
-        if bytes > self.cards[card].free() {
-            return Err(self.out_of_memory());
+        let mut turn = self
+            .sharing
+            .as_mut()
+            .and_then(|sharing| sharing.turn().ok());
+        let others = turn
+            .as_ref()
+            .and_then(|turn| turn.held_by_others(card).ok());
+        let (own, others) = (&mut self.cards[card], others.unwrap_or(0));
+        if bytes > own.free_beside(others) {
+            drop(turn);
+            return Err(self.out_of_memory(card, bytes));
         }
-        let Card { used, peak, .. } = &mut self.cards[card];
-        *used += bytes;
-        if *used > *peak {
-            *peak = *used;
-            self.journal.peak(card, *peak);
+        own.used += bytes;
+        own.peak = own.peak.max(own.used);
+        if own.used + others > own.shared_peak {
+            own.shared_peak = own.used + others;
+            self.journal.peak(card, own.shared_peak);
+        }
+        if let Some(turn) = &mut turn {
+            let _ = turn.publish(self.cards.iter().map(|card| card.used));
         }
         Ok(())
     }
 
     pub(super) fn refund(&mut self, card: usize, bytes: u64) {
         self.cards[card].used -= bytes;
+        if let Some(Ok(mut turn)) = self.sharing.as_mut().map(Sharing::turn) {
+            let _ = turn.publish(self.cards.iter().map(|card| card.used));
+        }
     }
 
     /// Changes the size of something that the driver maps for itself, priced as one page.
@@ -110,10 +139,11 @@ impl Driver {
         }
     }
 
-    /// A `CUdevice_attribute`, for a card like an A100.
+    /// A `CUdevice_attribute`, for a card like an A100 in all but its compute capability.
     pub fn attribute(&self, attribute: u32, device: i32) -> Result<i32> {
         let card = self.card(device)?;
         valid((1..=162).contains(&attribute))?;
+        let capability = self.settings.capability_of(card) as i32;
         let virtual_memory = !self.has(Quirk::NoVirtualMemory);
         Ok(match attribute {
             1..=3 => 1024,         // threads in a block, and its first two sides
@@ -131,9 +161,10 @@ impl Driver {
             37 => 5120,            // memory bus width
             38 => 40 << 20,        // L2 cache
             39 => 2048,            // threads in a multiprocessor
-            75 => 8,               // compute capability
-            81 => 164 << 10,       // shared memory in a multiprocessor
-            97 => 163 << 10,       // shared memory that a block may opt in to
+            75 => capability / 10,
+            76 => capability % 10,
+            81 => 164 << 10, // shared memory in a multiprocessor
+            97 => 163 << 10, // shared memory that a block may opt in to
             102 | 103 | 110 => virtual_memory.into(),
             115 => (!self.has(Quirk::NoPools)).into(),
             141 => (virtual_memory && self.version() >= 12020).into(),

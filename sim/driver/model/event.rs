@@ -105,11 +105,8 @@ impl Driver {
     }
 
     pub fn query_event(&mut self, event: Handle) -> Result {
-        self.event_work(event)?;
-        require(
-            self.timelines.poll(&self.events[event].work),
-            Code::NOT_READY,
-        )
+        let work = self.event_work(event)?.clone();
+        require(self.poll(&work), Code::NOT_READY)
     }
 
     /// The host's milliseconds between two records, since no kernel takes time.

@@ -9,7 +9,7 @@ use std::io::{Write as _, stderr};
 use std::path::PathBuf;
 use std::process;
 
-use super::Driver;
+use super::{Driver, thread};
 use crate::protocol::Rule;
 
 /// One bug can break a rule millions of times, and the first few times say all there is to say.
@@ -18,8 +18,28 @@ const MAX_VIOLATIONS: usize = 100;
 pub struct Journal {
     path: Option<PathBuf>,
     violations: Vec<String>,
-    out_of_memory: bool,
+    /// Oldest first. Only the first is in the file.
+    refusals: Vec<Refusal>,
     pub unknown_launches: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Refusal {
+    /// The card and the bytes.
+    request: Option<(usize, u64)>,
+    /// The thread that the driver has just refused, whose allocator may yet make that good.
+    pending: Option<u64>,
+}
+
+impl Refusal {
+    fn line(&self) -> String {
+        let request = self.request.map(|(card, bytes)| format!("{card}\t{bytes}"));
+        format!(
+            "{}\trefused\t{}\n",
+            process::id(),
+            request.as_deref().unwrap_or("\t")
+        )
+    }
 }
 
 impl Journal {
@@ -27,7 +47,7 @@ impl Journal {
         Self {
             path,
             violations: Vec::new(),
-            out_of_memory: false,
+            refusals: Vec::new(),
             unknown_launches: 0,
         }
     }
@@ -54,10 +74,42 @@ impl Journal {
         }
     }
 
-    pub fn out_of_memory(&mut self) {
-        if !self.out_of_memory {
-            self.out_of_memory = true;
-            self.append(&format!("{}\tout-of-memory\n", process::id()));
+    /// Notes a refusal by the driver, which the thread's allocator may [withdraw](Self::withdraw).
+    pub fn refuse(&mut self, card: usize, bytes: u64) {
+        self.add_refusal(Some((card, bytes)), Some(thread::id()));
+    }
+
+    /// Notes a refusal that an allocator has passed on to the program.
+    pub fn confirm(&mut self, request: Option<(usize, u64)>) {
+        self.add_refusal(request, None);
+    }
+
+    /// Forgets this thread's latest refusal by the driver, which went to an allocator.
+    pub fn withdraw(&mut self) {
+        let own = |refusal: &Refusal| refusal.pending == Some(thread::id());
+        if let Some(index) = self.refusals.iter().position(own) {
+            self.refusals.remove(index);
+            if index == 0 {
+                let next = self.refusals.first().map(Refusal::line).unwrap_or_default();
+                self.append(&format!("{}\twithdrawn\n{next}", process::id()));
+            }
+        }
+    }
+
+    fn add_refusal(&mut self, request: Option<(usize, u64)>, pending: Option<u64>) {
+        // The thread has gone on, so its earlier one stands. Those after one that stands say no more.
+        for earlier in &mut self.refusals {
+            earlier.pending.take_if(|thread| *thread == thread::id());
+        }
+        if self
+            .refusals
+            .iter()
+            .all(|earlier| earlier.pending.is_some())
+        {
+            self.refusals.push(Refusal { request, pending });
+            if let [first] = self.refusals[..] {
+                self.append(&first.line());
+            }
         }
     }
 
@@ -91,10 +143,7 @@ impl Driver {
 
     /// The whole journal that this process would leave if it exited now.
     pub fn snapshot(&self) -> String {
-        let mut lines = self.journal.violations.concat() + &self.figures();
-        if self.journal.out_of_memory {
-            let _ = writeln!(lines, "{}\tout-of-memory", process::id());
-        }
-        lines
+        let refusal = self.journal.refusals.first().map(Refusal::line);
+        self.journal.violations.concat() + &self.figures() + &refusal.unwrap_or_default()
     }
 }

@@ -1,4 +1,4 @@
-//! The handles of cuBLAS, cuBLASLt and cuRAND, and the runtime's implicit context.
+//! The handles of cuBLAS, cuBLASLt, cuDNN and cuRAND, and the runtime's implicit context.
 
 use super::work::{Job, Touch};
 use super::{Driver, thread};

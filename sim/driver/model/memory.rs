@@ -121,7 +121,7 @@ impl Driver {
     pub(super) fn place(&mut self, bytes: u64, card: usize, origin: Origin) -> Result<u64> {
         let alignment = if bytes > MIB { GRANULARITY } else { ALIGNMENT };
         let address = self.space.take(bytes, alignment);
-        let address = address.ok_or_else(|| self.out_of_memory())?;
+        let address = address.ok_or_else(|| self.out_of_memory(card, bytes))?;
         let physical = self.physical.insert(self.new_physical(bytes, Some(card)));
         self.insert_region(address, physical, origin);
         Ok(address)

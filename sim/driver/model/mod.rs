@@ -13,6 +13,7 @@ pub mod library;
 pub mod memo;
 pub mod memory;
 pub mod module;
+pub mod owners;
 pub mod pool;
 pub mod stream;
 pub mod thread;
@@ -22,8 +23,10 @@ pub mod work;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use crate::protocol::sharing::Sharing;
 use crate::protocol::{Code, Quirk, Rule, Settings};
 use crate::support::clock::Clock;
+use crate::support::pace::Pace;
 use crate::support::space::Space;
 use crate::support::table::{Handle, Table};
 use crate::support::timelines::Timelines;
@@ -43,6 +46,9 @@ pub struct Driver {
     /// The last launch of a module's kernel on each stream.
     pub launches: Clock,
     pub cards: Vec<card::Card>,
+    sharing: Option<Sharing>,
+    pub pace: Pace,
+    pub owners: owners::Owners,
     pub contexts: Table<context::Context>,
     /// Each thread's pushed contexts, below its current one.
     context_stacks: BTreeMap<u64, Vec<Handle>>,
@@ -85,6 +91,9 @@ impl Driver {
             journal: journal::Journal::new(settings.journal.clone()),
             timelines: Timelines::new(settings.work, settings.seed),
             cards: cards.collect(),
+            sharing: settings.sharing(),
+            pace: Pace::new(settings.pace),
+            owners: owners::Owners::default(),
             pools,
             contexts: Table::new(2),
             context_stacks: BTreeMap::new(),
@@ -123,6 +132,17 @@ impl Driver {
             _ => None,
         });
         older.unwrap_or(VERSION)
+    }
+
+    /// Answers a query.
+    pub fn poll(&mut self, work: &Clock) -> bool {
+        self.pace.remaining(work).is_none() && self.timelines.poll(work)
+    }
+
+    /// Like [`Self::violation`], and names the owner of `address`.
+    fn violation_at(&mut self, address: u64, rule: Rule, message: impl Display) {
+        let owner = self.owners.describe(address);
+        self.violation(rule, format_args!("{message}{owner}"));
     }
 
     /// Records that the call in progress broke `rule`.

@@ -109,7 +109,7 @@ impl Driver {
 
         let used = used.saturating_add(bytes);
         if used > reserved {
-            let room = reserved + self.cards[card].free();
+            let room = reserved + self.free_bytes(card);
             let step = if round_up(used, STEP) <= room {
                 STEP
             } else {

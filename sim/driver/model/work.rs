@@ -11,7 +11,7 @@ use super::stream::Key;
 use crate::Result;
 use crate::protocol::Rule;
 use crate::support::clock::{Clock, Stamp};
-use crate::support::contents::{Effect, Rows, Span};
+use crate::support::contents::{Effect, JUNK, Rows, Span};
 use crate::support::table::Handle;
 
 /// Memory that work reads or writes.
@@ -135,7 +135,13 @@ impl Driver {
     }
 
     pub(super) fn queue_job(&mut self, key: Key, job: &Job, held: bool) -> Stamp {
+        if self.settings.harmless {
+            self.clear_results(key, job);
+        }
         let stamp = self.timelines.next_stamp(self.streams[key].timeline);
+        if job.effect.is_none() {
+            self.pace.launch(stamp.tick);
+        }
         for touch in job.touches.iter().filter(|touch| touch.bytes != Some(0)) {
             let captured = touch.captured.as_ref();
             let ended = captured.and_then(|block| self.replay_block(block, stamp));
@@ -147,11 +153,49 @@ impl Driver {
                 range
             });
             if let Err((rule, message)) = self.use_regions(key, &range, job.reach, stamp) {
-                self.violation(rule, format_args!("{range:x?} {message}"));
+                self.violation_at(range.start, rule, format_args!("{range:x?} {message}"));
             }
         }
         let effect = job.effect.as_ref().and_then(|e| self.resolve_effect(e));
         self.enqueue(key, effect, held)
+    }
+
+    /// A block that is first used by a kernel, or first read, stands for a kernel's result. It must
+    /// not show what an earlier block has left there.
+    fn clear_results(&mut self, key: Key, job: &Job) {
+        let written = match job.effect {
+            Some(
+                Effect::Fill {
+                    to: Place::Known(to),
+                    ..
+                }
+                | Effect::Copy {
+                    to: Place::Known(to),
+                    ..
+                },
+            ) => Some(to),
+            _ => None,
+        };
+        for touch in job
+            .touches
+            .iter()
+            .filter(|one| Some(one.address) != written)
+        {
+            if let Some(Range { start, end }) = self.unused_block_at(touch.address) {
+                let (bytes, pattern) = (end - start, [JUNK; 4]);
+                let to = self.span(start, bytes);
+                if !to.is_empty() {
+                    self.enqueue(key, Some(Effect::Fill { to, bytes, pattern }), false);
+                }
+            }
+        }
+    }
+
+    fn is_on_card(&self, place: &Place) -> bool {
+        let &Place::Known(address) = place else {
+            return false;
+        };
+        (self.region_at(address)).is_some_and(|(_, region)| self.home(region).is_some())
     }
 
     fn use_regions(
@@ -214,11 +258,20 @@ impl Driver {
                 ref to,
                 ref from,
                 shape,
-            } => Effect::Copy {
-                to: target(to, shape.extent(shape.to_pitch))?,
-                from: span(from, shape.extent(shape.from_pitch)),
+            }
+            | Effect::ReadBack {
+                ref to,
+                ref from,
                 shape,
-            },
+            } => {
+                let is_read_back = self.is_on_card(from) && !self.is_on_card(to);
+                let to = target(to, shape.extent(shape.to_pitch))?;
+                let from = span(from, shape.extent(shape.from_pitch));
+                match is_read_back && self.settings.harmless {
+                    true => Effect::ReadBack { to, from, shape },
+                    false => Effect::Copy { to, from, shape },
+                }
+            }
         })
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::host::HostMemory;
 
 /// What new device memory holds. The driver does not promise zeros, so a test must not see them.
-const JUNK: u8 = 0xa5;
+pub const JUNK: u8 = 0xa5;
 const CHUNK: u64 = 64 << 10;
 
 enum Chunk {
@@ -71,6 +71,20 @@ impl Contents {
     fn fill(&self, offset: u64, bytes: u64, value: u8) {
         match &mut *self.lock() {
             Store::Host(memory) => memory.fill(offset, bytes, value),
+            Store::Sparse(chunks) if value == JUNK => {
+                let end = offset + bytes;
+                let is_covered = |&index: &u64, chunk: &mut Chunk| {
+                    let base = index * CHUNK;
+                    let inside = offset.saturating_sub(base)..(end - base).min(CHUNK);
+                    let is_whole = inside == (0..CHUNK);
+                    if !is_whole {
+                        chunk.bytes()[inside.start as usize..inside.end as usize].fill(JUNK);
+                    }
+                    is_whole
+                };
+                let met = offset / CHUNK..end.div_ceil(CHUNK);
+                chunks.extract_if(met, is_covered).for_each(drop);
+            }
             Store::Sparse(chunks) => {
                 for (index, inside, _) in split(offset, bytes) {
                     match chunks.entry(index).or_insert(Chunk::Uniform(JUNK)) {
@@ -184,8 +198,22 @@ impl Rows {
 /// What a piece of work does to memory when it runs. `S` is how it names memory.
 #[derive(Clone)]
 pub enum Effect<S = Span> {
-    Fill { to: S, bytes: u64, pattern: [u8; 4] },
-    Copy { to: S, from: S, shape: Rows },
+    Fill {
+        to: S,
+        bytes: u64,
+        pattern: [u8; 4],
+    },
+    Copy {
+        to: S,
+        from: S,
+        shape: Rows,
+    },
+    /// A copy that turns junk into harmless values.
+    ReadBack {
+        to: S,
+        from: S,
+        shape: Rows,
+    },
 }
 
 impl Effect {
@@ -219,19 +247,42 @@ impl Effect {
                 ref to,
                 ref from,
                 shape,
+            }
+            | Self::ReadBack {
+                ref to,
+                ref from,
+                shape,
             } => {
+                let is_read_back = matches!(self, Self::ReadBack { .. });
                 let mut buffer = vec![0; shape.width.min(CHUNK) as usize];
                 for row in 0..shape.rows {
                     for (_, _, step) in split(0, shape.width) {
                         let (at, buffer) = (step.start as u64, &mut buffer[..step.len()]);
                         let source = row * shape.from_pitch + at;
+                        if is_read_back {
+                            buffer.fill(JUNK);
+                        }
                         for (contents, offset, part) in from.parts(source, step.len() as u64) {
                             contents.read(offset, &mut buffer[part]);
+                        }
+                        if is_read_back {
+                            make_harmless(buffer);
                         }
                         to.write(row * shape.to_pitch + at, buffer);
                     }
                 }
             }
+        }
+    }
+}
+
+/// Turns junk into 64-bit ones. Those are valid as an index of any width, and as floats they are
+/// weights that are not negative and not all zero.
+fn make_harmless(bytes: &mut [u8]) {
+    for (index, word) in bytes.chunks_mut(4).enumerate() {
+        if word.iter().all(|&byte| byte == JUNK) {
+            word.fill(0);
+            word[0] = u8::from(index % 2 == 0);
         }
     }
 }

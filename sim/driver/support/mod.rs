@@ -4,6 +4,7 @@ pub mod clock;
 pub mod contents;
 pub mod history;
 pub mod host;
+pub mod pace;
 pub mod ptx;
 pub mod source;
 pub mod space;

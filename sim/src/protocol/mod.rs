@@ -2,10 +2,13 @@
 
 mod code;
 pub mod layout;
+mod model;
 mod rule;
 mod settings;
+pub mod sharing;
 
 pub use code::Code;
+pub use model::Model;
 pub use rule::Rule;
 pub use settings::{Quirk, Settings, Work};
 

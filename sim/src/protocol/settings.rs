@@ -1,12 +1,17 @@
 //! What machine to simulate, and how that reaches a process through its environment.
 
 use std::ffi::OsString;
+use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::GIB;
+use super::sharing::Sharing;
+use super::{GIB, Model};
 
 const SETTINGS_VARIABLE: &str = "TALLOW_SIM";
 const JOURNAL_VARIABLE: &str = "TALLOW_SIM_JOURNAL";
+/// That of a card with no model, which is otherwise like an A100.
+const USUAL_CAPABILITY: u32 = 80;
 
 /// When queued work finishes. Races are judged by what the host knows, so alike in every mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +59,12 @@ pub enum Quirk {
 #[must_use]
 pub struct Settings {
     pub(crate) cards: Vec<u64>,
+    /// By card. It may be shorter than the list of cards.
+    models: Vec<Option<Model>>,
+    capability: Option<u32>,
+    shared: bool,
+    pub(crate) harmless: bool,
+    pub(crate) pace: Duration,
     pub(crate) contents: bool,
     pub(crate) work: Work,
     pub(crate) seed: u64,
@@ -72,11 +83,18 @@ impl Default for Settings {
 impl Settings {
     /// The most cards that can be simulated.
     pub const MAX_CARDS: usize = 64;
+    /// The release that the driver says it is.
+    pub const DRIVER_RELEASE: &str = "580.00";
 
     /// One 80 GiB card with contents, late work and watched blocks, and no charges or quirks.
     pub fn new() -> Self {
         Self {
             cards: vec![80 * GIB],
+            models: Vec::new(),
+            capability: None,
+            shared: false,
+            harmless: false,
+            pace: Duration::ZERO,
             contents: true,
             work: Work::Late,
             seed: 0,
@@ -90,6 +108,36 @@ impl Settings {
     /// Sets each card's size in bytes. With no card, `cuInit` fails as it does on such a machine.
     pub fn cards(mut self, sizes: impl IntoIterator<Item = u64>) -> Self {
         self.cards = sizes.into_iter().collect();
+        self
+    }
+
+    /// Gives each card in turn the name and compute capability of a model, or of none.
+    pub fn models(mut self, models: impl IntoIterator<Item = Option<Model>>) -> Self {
+        self.models = models.into_iter().collect();
+        self
+    }
+
+    /// Sets the compute capability of every card, whatever its model: 89 for 8.9.
+    pub fn capability(mut self, capability: u32) -> Self {
+        self.capability = Some(capability);
+        self
+    }
+
+    /// Sets whether the processes that have one [journal](Self::journal) share the cards.
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = shared;
+        self
+    }
+
+    /// Sets whether what a kernel would have computed reads as ones and zeros, in place of junk.
+    pub fn harmless(mut self, harmless: bool) -> Self {
+        self.harmless = harmless;
+        self
+    }
+
+    /// Sets how long each kernel takes on the host's clock.
+    pub fn pace(mut self, pace: Duration) -> Self {
+        self.pace = pace;
         self
     }
 
@@ -135,6 +183,54 @@ impl Settings {
         self
     }
 
+    /// The size of each card.
+    pub fn card_sizes(&self) -> &[u64] {
+        &self.cards
+    }
+
+    /// What the driver calls a card.
+    pub fn name_of(&self, card: usize) -> String {
+        match self.model_of(card) {
+            Some(model) => format!("{} (simulated)", model.name),
+            None => "Simulated GPU (runs no kernel)".to_owned(),
+        }
+    }
+
+    /// A card's compute capability: 89 for 8.9.
+    pub fn capability_of(&self, card: usize) -> u32 {
+        let of_model = self.model_of(card).map(|model| model.capability);
+        self.capability.or(of_model).unwrap_or(USUAL_CAPABILITY)
+    }
+
+    /// A card's UUID.
+    pub fn uuid(card: usize) -> [u8; 16] {
+        (u128::from_be_bytes(*b"tallow-sim\0\0\0\0\0\0") + card as u128).to_be_bytes()
+    }
+
+    /// The same as `nvidia-smi` writes it.
+    pub fn uuid_text(card: usize) -> String {
+        let digits = format!("{:032x}", u128::from_be_bytes(Self::uuid(card)));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
+        format!("GPU-{}", groups.join("-"))
+    }
+
+    /// What the processes that share a card hold there, for a process that holds nothing.
+    ///
+    /// # Errors
+    /// If the run has ended, and its files are gone.
+    pub fn held_by_others(&self, card: usize) -> io::Result<u64> {
+        (self.sharing()).map_or(Ok(0), |mut sharing| sharing.turn()?.held_by_others(card))
+    }
+
+    pub(crate) fn sharing(&self) -> Option<Sharing> {
+        let journal = self.journal.as_deref().filter(|_| self.shared);
+        journal.map(Sharing::beside)
+    }
+
+    fn model_of(&self, card: usize) -> Option<Model> {
+        *self.models.get(card)?
+    }
+
     /// The environment variables that give a process these settings.
     pub fn env(&self) -> Vec<(&'static str, OsString)> {
         let journal = self.journal.clone().unwrap_or_default();
@@ -161,14 +257,21 @@ impl Settings {
             Work::Late => "late",
             Work::UntilWaited => "until-waited",
         };
+        let key = |model: &Option<Model>| model.map_or("none", |model| model.key);
+        let models: Vec<_> = self.models.iter().map(key).collect();
         let mut items = vec![
             format!("cards:{}", cards.join("+")),
+            format!("models:{}", models.join("+")),
+            format!("shared:{}", self.shared),
+            format!("harmless:{}", self.harmless),
+            format!("pace:{}", self.pace.as_nanos()),
             format!("contents:{}", self.contents),
             format!("work:{work}"),
             format!("seed:{}", self.seed),
             format!("charges:{}", self.charges),
             format!("watch-blocks:{}", self.watch_blocks),
         ];
+        items.extend(self.capability.map(|number| format!("capability:{number}")));
         items.extend(self.quirks.iter().map(|quirk| match quirk {
             Quirk::NoVirtualMemory => "no-virtual-memory".into(),
             Quirk::NoPools => "no-pools".into(),
@@ -210,6 +313,22 @@ impl Settings {
                 let sizes = sizes.split_terminator('+').map(|size| size.parse().ok());
                 self.cards(sizes.collect::<Option<Vec<_>>>()?)
             }
+            ("models", keys) => {
+                let find = |key| {
+                    (key == "none")
+                        .then_some(None)
+                        .or(Model::find(key).map(Some))
+                };
+                self.models(
+                    keys.split_terminator('+')
+                        .map(find)
+                        .collect::<Option<Vec<_>>>()?,
+                )
+            }
+            ("capability", number) => self.capability(number.parse().ok()?),
+            ("shared", on) => self.shared(on.parse().ok()?),
+            ("harmless", on) => self.harmless(on.parse().ok()?),
+            ("pace", nanoseconds) => self.pace(Duration::from_nanos(nanoseconds.parse().ok()?)),
             ("contents", on) => self.contents(on.parse().ok()?),
             ("work", "immediate") => self.work(Work::Immediate),
             ("work", "late") => self.work(Work::Late),
@@ -238,6 +357,11 @@ mod tests {
     fn every_setting_survives_the_environment() {
         let settings = Settings::new()
             .cards([1, GIB])
+            .models([None, Model::find("t4")])
+            .capability(86)
+            .shared(true)
+            .harmless(true)
+            .pace(Duration::from_micros(5))
             .contents(false)
             .work(Work::UntilWaited)
             .seed(7)

@@ -14,11 +14,9 @@ use std::{env, fs};
 
 use anyhow::Context;
 
+use super::toolkit;
 use declarations::{Function, Kind};
 use invocation::{Invocation, Task};
-
-/// The compute capability that builds are told to target.
-pub const COMPUTE_CAPABILITY: u32 = 90;
 
 const KNOWN_CAPABILITIES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
 
@@ -33,7 +31,7 @@ pub fn run(arguments: &[String]) -> anyhow::Result<String> {
             for source in &invocation.inputs {
                 let kernels = functions(source, &invocation, Kind::Kernel)?;
                 let output = invocation.output_for(source, "ptx");
-                fs::write(&output, ptx::module(&kernels))
+                fs::write(&output, ptx::module(&kernels, capability()?))
                     .with_context(|| format!("cannot write {}", output.display()))?;
             }
         }
@@ -51,6 +49,10 @@ pub fn run(arguments: &[String]) -> anyhow::Result<String> {
     Ok(String::new())
 }
 
+fn capability() -> anyhow::Result<u32> {
+    toolkit::chosen_capability()?.context("CUDA_COMPUTE_CAP is not set")
+}
+
 fn functions(source: &Path, invocation: &Invocation, kind: Kind) -> anyhow::Result<Vec<Function>> {
     let mut options = [
         "-D__cplusplus=201703L",
@@ -63,7 +65,7 @@ fn functions(source: &Path, invocation: &Invocation, kind: Kind) -> anyhow::Resu
     .map(String::from)
     .to_vec();
     if kind == Kind::Kernel {
-        options.push(format!("-D__CUDA_ARCH__={COMPUTE_CAPABILITY}0"));
+        options.push(format!("-D__CUDA_ARCH__={}0", capability()?));
     }
     options.extend_from_slice(&invocation.preprocessor_options);
     let mut functions = declarations::with_c_linkage(&host::preprocess(source, &options)?);

@@ -1,13 +1,12 @@
 //! Writes PTX that has kernels' signatures and no code.
 
-use super::COMPUTE_CAPABILITY;
 use super::declarations::{Function, Parameter};
 
-pub fn module(kernels: &[Function]) -> String {
+pub fn module(kernels: &[Function], capability: u32) -> String {
     let entries: String = kernels.iter().map(entry).collect();
     format!(
         "// Signatures only, from the stand-in compiler of `tallow sim`.\n\
-         .version 9.0\n.target sm_{COMPUTE_CAPABILITY}\n.address_size 64\n{entries}"
+         .version 9.0\n.target sm_{capability}\n.address_size 64\n{entries}"
     )
 }
 

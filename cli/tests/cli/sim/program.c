@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef unsigned long long address;
 
@@ -13,6 +14,7 @@ int cuCtxSetCurrent(void *context);
 int cuMemAllocAsync(address *block, size_t bytes, void *stream);
 int cuMemFreeAsync(address block, void *stream);
 int cuMemsetD8Async(address block, unsigned char value, size_t bytes, void *stream);
+int cuDeviceGetAttribute(int *value, int attribute, int card);
 int cuStreamSynchronize(void *stream);
 
 int main(int count, char **arguments) {
@@ -30,6 +32,16 @@ int main(int count, char **arguments) {
     }
     printf("allocated %zu MiB\n", bytes >> 20);
     if (strcmp(action, "serve") == 0) kill(0, SIGINT); /* As Ctrl-C does: the whole group. */
+    if (strcmp(action, "hold") == 0) {
+        fflush(stdout);
+        pause();
+    }
+    if (strcmp(action, "describe") == 0) {
+        int major, minor;
+        cuDeviceGetAttribute(&major, 75, 0);
+        cuDeviceGetAttribute(&minor, 76, 0);
+        printf("%d.%d\n", major, minor);
+    }
 
     cuMemFreeAsync(block, NULL);
     if (strcmp(action, "use-after-free") == 0) cuMemsetD8Async(block, 0, bytes, NULL);

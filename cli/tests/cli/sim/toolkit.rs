@@ -76,7 +76,7 @@ fn each_cudarc_is_told_a_release_that_it_knows() {
 fn older_build_scripts_find_their_header_and_target() {
     let script = r#"test -f "$CUDA_ROOT/include/cuda.h"
         nvcc --list-gpu-code | grep -x "sm_$CUDA_COMPUTE_CAP""#;
-    assert_eq!(output(script), "sm_90\n");
+    assert_eq!(output(script), "sm_80\n");
 }
 
 #[test]

@@ -25,7 +25,9 @@ fn every_model_runs_in_little_more_than_its_live_memory_and_gives_it_all_back() 
             outputs(model, &device)?;
             let stats = device.stats();
             println!("{model:?}\n{stats}");
-            let bound = stats.allocated.peak / 100 * 106 + 32 * MIB;
+            // Threads that run at once each keep a cache.
+            let caches = if model == Model::Threads { 8 } else { 1 };
+            let bound = stats.allocated.peak / 100 * 106 + caches * 32 * MIB;
             assert!(stats.reserved.peak <= bound);
             device.empty_cache()?;
             assert_eq!(device.stats().reserved.current, 0);
