@@ -15,17 +15,23 @@ pub(crate) struct Probing<'a> {
 impl<'a> Probing<'a> {
     pub(crate) fn begin(card: &'a Card) -> Self {
         card.last_resort.begin_probe();
-        let lanes = card.lanes().all();
-        let pools = lanes.iter().map(|lane| lane.pool());
-        let mut pools: Vec<_> = pools.chain([card.default_pool()]).collect();
-        pools.sort_unstable_by_key(|pool| pool.id());
-        pools.dedup_by_key(|pool| pool.id());
         let with_figures = |pool: &Arc<Pool>| (Arc::clone(pool), card.lanes().figures(Some(pool)));
         Self {
             card,
             card_before: card.lanes().figures(None),
-            pools_before: pools.into_iter().map(with_figures).collect(),
+            pools_before: pools(card).iter().map(with_figures).collect(),
         }
+    }
+
+    /// The pools that the work may have used.
+    pub(crate) fn pools(&self) -> Vec<Arc<Pool>> {
+        pools(self.card)
+    }
+
+    /// Those of the card, and of each pool.
+    pub(crate) fn reset_peaks(&self) {
+        self.card.reset_peaks(None);
+        (pools(self.card).iter()).for_each(|pool| self.card.reset_peaks(Some(pool)));
     }
 
     /// Each pool, and the bytes that it had reserved at the start.
@@ -44,4 +50,14 @@ impl Drop for Probing<'_> {
         });
         self.card.last_resort.end_probe();
     }
+}
+
+/// Those that have lanes, and the default one.
+fn pools(card: &Card) -> Vec<Arc<Pool>> {
+    let lanes = card.lanes().all();
+    let pools = lanes.iter().map(|lane| lane.pool());
+    let mut pools: Vec<_> = pools.chain([card.default_pool()]).cloned().collect();
+    pools.sort_unstable_by_key(|pool| pool.id());
+    pools.dedup_by_key(|pool| pool.id());
+    pools
 }

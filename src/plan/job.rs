@@ -1,6 +1,11 @@
 //! The planner's input: what a job needs, stage by stage.
 
+use std::convert::Infallible;
 use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use super::curve::Curve;
+use super::search::bisect;
 
 /// Stages in the order in which they first run, and preferences for planning them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,8 +80,10 @@ impl Stage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
     pub(super) name: String,
-    pub(super) fixed: u64,
-    pub(super) per_item: u64,
+    fixed: u64,
+    per_item: u64,
+    /// What a measured step needs beside those two.
+    curve: Option<Arc<Curve>>,
     pub(super) items: u64,
     pub(super) split: bool,
 }
@@ -88,6 +95,7 @@ impl Step {
             name: name.into(),
             fixed: 0,
             per_item: 0,
+            curve: None,
             items: 1,
             split: true,
         }
@@ -121,15 +129,46 @@ impl Step {
         self
     }
 
+    pub(super) fn measured(mut self, curve: Curve) -> Self {
+        self.curve = Some(Arc::new(curve));
+        self
+    }
+
     /// The items that fall to the busiest device.
     pub(super) fn items_each(&self, devices: u64) -> u64 {
         self.items.div_ceil(if self.split { devices } else { 1 })
     }
 
     pub(super) fn bytes_at(&self, batch: u64) -> u128 {
+        let measured = self.curve.as_ref().map_or(0, |curve| curve.bytes_at(batch));
+        let line = u128::from(self.fixed) + u128::from(self.per_item) * u128::from(batch);
         match batch {
             0 => 0,
-            _ => u128::from(self.fixed) + u128::from(self.per_item) * u128::from(batch),
+            _ => line + u128::from(measured),
         }
+    }
+
+    /// The largest batch, up to `items`, that needs at most `room` bytes.
+    pub(super) fn most_within(&self, room: u64, items: u64) -> u64 {
+        let Some(curve) = &self.curve else {
+            let fit = room.saturating_sub(self.fixed).checked_div(self.per_item);
+            return fit.map_or(items, |fit| fit.min(items));
+        };
+        let fits = |batch| Ok::<_, Infallible>(self.bytes_at(batch) <= room.into());
+        let Ok(fit) = bisect(0, items.min(*curve.batches().end()), fits);
+        fit
+    }
+
+    /// The batch below which the step must not go, if it has that many items.
+    pub(super) fn least_batch(&self) -> u64 {
+        self.curve
+            .as_ref()
+            .map_or(1, |curve| *curve.batches().start())
+    }
+
+    pub(super) fn is_extrapolated_at(&self, batch: u64) -> bool {
+        self.curve
+            .as_ref()
+            .is_some_and(|curve| batch > curve.largest_measured())
     }
 }

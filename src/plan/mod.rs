@@ -22,7 +22,10 @@
 //! ```
 
 mod budget;
+mod curve;
 mod job;
+mod margin;
+mod measure;
 mod planner;
 #[cfg(feature = "spill")]
 mod prefetch;
@@ -30,9 +33,11 @@ mod probe;
 #[cfg(feature = "spill")]
 mod run;
 mod schedule;
+mod search;
 mod sleep;
 #[cfg(feature = "spill")]
 mod spill_file;
+mod trial;
 
 pub use budget::{BudgetError, Budgets, Card, Resources};
 pub use job::{Job, Stage, Step};

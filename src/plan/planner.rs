@@ -83,11 +83,26 @@ impl Job {
         diskless.check_steps()?;
         // Using the disk at all costs host memory, so it is weighed against doing without.
         let with_disk = diskless.with_disk().and_then(|planner| planner.plan());
-        match (diskless.plan(), with_disk) {
-            (Ok(fast), Ok(roomy)) if merit(&roomy) > merit(&fast) => Ok(roomy),
-            (Ok(fast), _) => Ok(fast),
-            (Err(_), outcome) => outcome,
-        }
+        let plan = match (diskless.plan(), with_disk) {
+            (Ok(fast), Ok(roomy)) if merit(&roomy) > merit(&fast) => roomy,
+            (Ok(fast), _) => fast,
+            (Err(_), outcome) => outcome?,
+        };
+        warn_of_extrapolation(&plan);
+        Ok(plan)
+    }
+}
+
+fn warn_of_extrapolation(plan: &Plan) {
+    let first = plan.stages.iter().find_map(|stage| {
+        let step = stage.steps.iter().find(|step| step.extrapolated)?;
+        Some((&stage.name, step.batch))
+    });
+    if let Some((stage, batch)) = first {
+        log::warn!(
+            "stage {stage:?}: a batch of {batch} is more than could be measured, so it may need \
+             more than is planned"
+        );
     }
 }
 
@@ -214,16 +229,16 @@ impl<'a> Planner<'a> {
         let mut work = 0;
         let plan_step = |step: &Step| {
             let items = step.items_each(self.devices);
-            let batch = match room.saturating_sub(step.fixed).checked_div(step.per_item) {
-                Some(fit) if fit < items && fit < multiple => fit,
-                Some(fit) if fit < items => fit - fit % multiple,
-                _ => items,
+            let batch = match step.most_within(room, items) {
+                fit if fit == items || fit - fit % multiple < step.least_batch() => fit,
+                fit => fit - fit % multiple,
             };
             work = work.max(step.bytes_at(batch));
             StepPlan {
                 name: step.name.clone(),
                 items: items as usize,
                 batch: batch as usize,
+                extrapolated: step.is_extrapolated_at(batch),
             }
         };
         let steps = self.job.stages[stage].steps.iter().map(plan_step).collect();

@@ -61,6 +61,10 @@ pub struct StepPlan {
     pub items: usize,
     /// How many of them it takes at a time. Zero only if there are none.
     pub batch: usize,
+    /// The batch is more than [`measure_stage`](crate::Device::measure_stage) could run, so its
+    /// bytes are an estimate.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "std::ops::Not::not"))]
+    pub extrapolated: bool,
 }
 
 impl StepPlan {

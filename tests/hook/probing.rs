@@ -1,5 +1,8 @@
 //! Finding the largest block and batch, and measuring a stage.
 
+mod stages;
+mod training;
+
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -7,6 +10,19 @@ use tallow::plan::{Budgets, Job, Resources};
 use tallow::{Size, Stats};
 
 use crate::support::*;
+
+/// Frees its block when it is dropped.
+struct Tensor<'a>(&'a Rig, u64);
+
+impl Drop for Tensor<'_> {
+    fn drop(&mut self) {
+        self.0.free(self.1);
+    }
+}
+
+fn try_own(rig: &Rig, bytes: u64) -> Result<Tensor<'_>, Code> {
+    Ok(Tensor(rig, rig.cuda.alloc_async(bytes, OWN)?))
+}
 
 /// Allocates 10 MiB and, twice, 3 MiB an item.
 fn forward(rig: &Rig, batch: usize) -> Result<(), Code> {
@@ -87,7 +103,8 @@ fn the_largest_batch_takes_few_tries_however_the_failure_is_reported() {
             rig.device.largest_batch(usize::MAX, at_once),
             Ok(Ok(largest))
         );
-        assert_eq!(tries.get(), 16);
+        // The search, and the repeats of its answer.
+        assert!((16 + 3..=16 + 24).contains(&tries.get()), "{tries:?}");
         assert_eq!(
             rig.device.largest_batch(999, by_panic),
             Ok(Ok::<_, ()>(largest))

@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use candle_core::{DType, Tensor};
-use candle_nn::VarBuilder;
+use candle_core::{D, DType, Tensor};
+use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, embedding, linear, loss, ops};
 use candle_transformers::models::bert::{BertModel, Config};
 use tallow_candle::Device;
 use tallow_candle::tallow::SleepError;
@@ -13,7 +13,7 @@ use tallow_sim::{Settings, Sim};
 use crate::support::{GIB, MIB, Marked, is_out_of_memory, on_card, simulated_with, zeros};
 
 #[test]
-fn the_batch_found_for_bert_runs_and_the_next_does_not() {
+fn the_batch_found_for_bert_runs_and_a_tenth_more_does_not() {
     on_card(2 * GIB, |device| {
         let model = BertModel::load(VarBuilder::zeros(DType::F32, &device), &Config::default())?;
         let forward = |batch| {
@@ -31,10 +31,87 @@ fn the_batch_found_for_bert_runs_and_the_next_does_not() {
         witness.assert_unchanged();
 
         assert!(batch > 1);
-        forward(batch)?;
-        assert!(is_out_of_memory(&forward(batch + 1).unwrap_err()));
+        for _ in 0..10 {
+            forward(batch)?;
+        }
+        assert!(is_out_of_memory(&forward(batch + batch / 10).unwrap_err()));
         Ok(())
     });
+}
+
+/// One AdamW step of a small transformer, for a batch of 128 tokens each.
+fn adamw_step(device: &Device) -> anyhow::Result<impl FnMut(usize) -> candle_core::Result<f32>> {
+    const WORDS: usize = 8000;
+    const WIDTH: usize = 384;
+    let variables = VarMap::new();
+    let builder = VarBuilder::from_varmap(&variables, DType::F32, device);
+    let words = embedding(WORDS, WIDTH, builder.pp("words"))?;
+    let dense = |from, to, name: &str| linear(from, to, builder.pp(name));
+    let mut layers = Vec::new();
+    for index in 0..3 {
+        layers.push([
+            dense(WIDTH, WIDTH, &format!("query {index}"))?,
+            dense(WIDTH, 4 * WIDTH, &format!("widen {index}"))?,
+            dense(4 * WIDTH, WIDTH, &format!("narrow {index}"))?,
+        ]);
+    }
+    let head = dense(WIDTH, WORDS, "head")?;
+    let mut optimizer = AdamW::new_lr(variables.all_vars(), 1e-4)?;
+    Ok(move |batch| {
+        let tokens = Tensor::zeros((batch, 128), DType::U32, device)?;
+        let mut states = tokens.apply(&words)?;
+        for [query, widen, narrow] in &layers {
+            let scores = states.apply(query)?.matmul(&states.t()?)?;
+            states = (&states + ops::softmax(&scores, D::Minus1)?.matmul(&states)?)?;
+            states = (&states + states.apply(widen)?.gelu()?.apply(narrow)?)?;
+        }
+        let logits = states.apply(&head)?.flatten_to(1)?;
+        let loss = loss::cross_entropy(&logits, &tokens.flatten_all()?)?;
+        optimizer.backward_step(&loss)?;
+        loss.to_scalar()
+    })
+}
+
+fn training_goes_on_at_the_probed_batch(card: u64) {
+    on_card(card, |device| {
+        let mut step = adamw_step(&device)?;
+        let batch = device.largest_batch(4096, &mut step)??;
+        let failed = (0..40).filter(|_| step(batch).is_err()).count();
+        let fits_once = |batch: &usize| device.empty_cache().is_ok() && step(*batch).is_ok();
+        let edge = batch + (batch + 1..).take_while(fits_once).count();
+        println!(
+            "{} GiB: {batch}, where {edge} fits once; {failed} steps failed",
+            card / GIB
+        );
+        assert_eq!(failed, 0);
+        assert!(edge <= batch + batch / 16 + 3);
+        Ok(())
+    });
+}
+
+#[test]
+fn adamw_goes_on_at_the_probed_batch_on_2_gib() {
+    training_goes_on_at_the_probed_batch(2 * GIB);
+}
+
+#[test]
+fn adamw_goes_on_at_the_probed_batch_on_4_gib() {
+    training_goes_on_at_the_probed_batch(4 * GIB);
+}
+
+#[test]
+fn adamw_goes_on_at_the_probed_batch_on_8_gib() {
+    training_goes_on_at_the_probed_batch(8 * GIB);
+}
+
+#[test]
+fn adamw_goes_on_at_the_probed_batch_on_16_gib() {
+    training_goes_on_at_the_probed_batch(16 * GIB);
+}
+
+#[test]
+fn adamw_goes_on_at_the_probed_batch_on_24_gib() {
+    training_goes_on_at_the_probed_batch(24 * GIB);
 }
 
 #[test]
