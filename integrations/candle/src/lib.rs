@@ -17,6 +17,7 @@
 
 #[cfg(feature = "cuda")]
 mod arena;
+mod training;
 
 use candle_core::{DType, DeviceLocation, Error, Result, Tensor};
 use tallow::{Adapter, Location, StreamAdapter};
@@ -24,6 +25,7 @@ use tallow::{Adapter, Location, StreamAdapter};
 #[cfg(feature = "cuda")]
 pub use arena::TensorArena;
 pub use tallow;
+pub use training::{Accumulator, Tape, dropout, is_replaying, remember, without_gradient};
 
 tallow::link!();
 
