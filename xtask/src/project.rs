@@ -31,7 +31,7 @@ pub const BURN: Framework = Framework {
 const FRAMEWORKS: &[Framework] = &[CANDLE, BURN];
 
 /// They download models and need a build of candle of their own, so CI only lints them.
-pub const ON_DEMAND: &[&str] = &["embed", "cpu-bench"];
+pub const ON_DEMAND: &[&str] = &["embed", "finetune", "cpu-bench"];
 
 impl Framework {
     pub fn without_cuda(&self) -> Vec<String> {

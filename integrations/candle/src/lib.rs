@@ -25,7 +25,9 @@ use tallow::{Adapter, Location, StreamAdapter};
 #[cfg(feature = "cuda")]
 pub use arena::TensorArena;
 pub use tallow;
-pub use training::{Accumulator, Tape, dropout, is_replaying, remember, without_gradient};
+pub use training::{
+    Accumulator, Step, Tape, Trainer, dropout, is_replaying, remember, without_gradient,
+};
 
 tallow::link!();
 

@@ -3,11 +3,14 @@
 
 mod check;
 mod cut;
+mod evidence;
 mod gradients;
 mod loss;
 mod replay;
 mod tape;
+mod trainer;
 
 pub use gradients::{Accumulator, without_gradient};
 pub use replay::{dropout, is_replaying, remember};
 pub use tape::Tape;
+pub use trainer::{Step, Trainer};

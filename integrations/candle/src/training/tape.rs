@@ -5,11 +5,13 @@ use std::panic::Location;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor};
+use tallow::Usage;
 
 use super::check::Comparison;
 use super::cut::{Cut, Gate};
 use super::gradients::{backward_into, scale};
 use super::replay::Memory;
+use crate::Device;
 
 type Function<'a> = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a>;
 
@@ -33,6 +35,12 @@ pub struct Tape<'a> {
     /// A step can depend only on earlier ones.
     steps: Vec<Step<'a>>,
     gate: Gate,
+    /// How many segments have run.
+    count: usize,
+    /// Segments from this index on keep their intermediates.
+    first_kept: Option<usize>,
+    /// Where the segments' memory is measured.
+    meter: Option<Device>,
 }
 
 enum Step<'a> {
@@ -56,9 +64,10 @@ struct Segment<'a> {
     memory: Memory,
 }
 
-#[derive(Clone, Copy)]
-struct Name {
-    number: usize,
+/// How a message names a segment.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Name {
+    index: usize,
     place: &'static Location<'static>,
 }
 
@@ -66,6 +75,13 @@ impl<'a> Tape<'a> {
     /// An empty tape, for one forward and one backward pass.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// One that recomputes only so many of its first segments, and measures them.
+    pub(super) fn measured(device: &Device, recomputes: usize) -> Self {
+        let mut tape = Self::new();
+        (tape.meter, tape.first_kept) = (Some(device.clone()), Some(recomputes));
+        tape
     }
 
     /// Runs `segment` on `input`, and lets go of all that it makes but its result. It runs again in
@@ -100,6 +116,11 @@ impl<'a> Tape<'a> {
             Memory::default(),
         );
         let values = memory.run(|| segment(&inputs))?;
+        let index = self.count;
+        self.count += 1;
+        if self.first_kept.is_some_and(|first| index >= first) {
+            return Ok(values);
+        }
         let cut = |value| is_tracked(value).then(|| Cut::new(value, &self.gate));
         let results = values.iter().map(|value| cut(value).transpose());
         let results = results.collect::<Result<Vec<_>>>()?;
@@ -110,7 +131,7 @@ impl<'a> Tape<'a> {
         let visible = visible.collect();
         self.steps.push(Step::Segment(Segment {
             name: Name {
-                number: self.steps.len() + 1,
+                index,
                 place: Location::caller(),
             },
             function: Box::new(segment),
@@ -143,13 +164,29 @@ impl<'a> Tape<'a> {
     /// # Errors
     /// If a segment gives another result than the first time, or `loss` depends on another tape's
     /// segment. Those of the segments and of candle.
-    pub fn backward(mut self, loss: &Tensor) -> Result<GradStore> {
+    pub fn backward(self, loss: &Tensor) -> Result<GradStore> {
+        self.go_back(loss.clone()).map(|(gradients, _)| gradients)
+    }
+
+    /// Also returns the peak of each segment that it has measured, in their order.
+    pub(super) fn go_back(mut self, loss: Tensor) -> Result<(GradStore, Vec<(Name, u64)>)> {
+        let mut peaks = Vec::new();
         let (mut sum, mut comparisons) = (GradStore::default(), Vec::new());
         self.gate.set_open(true);
-        backward_into(&mut sum, loss)?;
+        backward_into(&mut sum, &loss)?;
+        // It holds the intermediates of the segments that were kept.
+        drop(loss);
         while let Some(step) = self.steps.pop() {
             match step {
-                Step::Segment(segment) => segment.go_back(&mut sum, &mut comparisons)?,
+                Step::Segment(segment) => {
+                    let name = segment.name;
+                    let go_back = || segment.go_back(&mut sum, &mut comparisons);
+                    let (outcome, usage) = match &self.meter {
+                        Some(device) => device.measure(go_back),
+                        None => (go_back(), Usage::default()),
+                    };
+                    peaks.extend(outcome?.then_some((name, usage.peak)));
+                }
                 Step::Finished {
                     result,
                     mut gradients,
@@ -173,7 +210,8 @@ impl<'a> Tape<'a> {
                 return Err(name.has_changed());
             }
         }
-        Ok(sum)
+        peaks.reverse();
+        Ok((sum, peaks))
     }
 }
 
@@ -185,19 +223,24 @@ impl Drop for Tape<'_> {
 
 impl fmt::Debug for Tape<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tape of {} segments", self.steps.len())
+        write!(f, "Tape of {} segments", self.count)
     }
 }
 
 impl Segment<'_> {
-    fn go_back(mut self, sum: &mut GradStore, checks: &mut Vec<(Name, Comparison)>) -> Result<()> {
+    /// Says whether it ran, which it does only if a gradient has reached it.
+    fn go_back(
+        mut self,
+        sum: &mut GradStore,
+        checks: &mut Vec<(Name, Comparison)>,
+    ) -> Result<bool> {
         let arrived = self.results.iter().enumerate().filter_map(|(index, cut)| {
             let cut = cut.as_ref()?;
             Some((index, cut.tensor(), cut.take_gradient()?))
         });
         let arrived = Vec::from_iter(arrived);
         if arrived.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let values = self.memory.run(|| (self.function)(&self.inputs))?;
         let (mut seeds, name) = (Vec::new(), self.name);
@@ -207,18 +250,27 @@ impl Segment<'_> {
             checks.push((name, comparison.ok_or_else(|| name.has_changed())?));
             seeds.push(seed(value, &gradient)?.to_device(values[0].device())?);
         }
-        backward_into(sum, &Tensor::stack(&seeds, 0)?)
+        backward_into(sum, &Tensor::stack(&seeds, 0)?).map(|()| true)
     }
 }
 
 impl Name {
+    pub(super) fn index(self) -> usize {
+        self.index
+    }
+
     fn has_changed(self) -> Error {
-        let Self { number, place } = self;
         Error::msg(format!(
-            "segment {number} of the tape, from {place}, gave another result the second time, so \
-             its gradients would be wrong. Use `tallow_candle::dropout` or `remember` for random \
-             numbers, and change no weight or cache before `backward`"
+            "{self} gave another result the second time, so its gradients would be wrong. Use \
+             `tallow_candle::dropout` or `remember` for random numbers, and change no weight or \
+             cache before `backward`"
         ))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "segment {} ({})", self.index + 1, self.place)
     }
 }
 

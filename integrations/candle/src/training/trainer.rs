@@ -1,0 +1,164 @@
+//! Training steps that stay within a budget.
+
+use std::fmt;
+use std::ops::Range;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Error, Result, Tensor, bail};
+use tallow::{Bytes, Size};
+
+use super::evidence::{Evidence, Run, Split};
+use super::gradients::Accumulator;
+use super::tape::Tape;
+use crate::Device;
+
+/// What candle's `AdamW::step` makes of a weight at once.
+const ADAMW_COPIES: u64 = 14;
+/// This share of a budget is left for the free bytes between tensors.
+const SPARE_SHARE: u64 = 12;
+
+/// Splits each batch, and chooses which segments are recomputed, so that a step fits a budget.
+///
+/// It begins with one item, and takes more as its measurements show that they fit. None of that work
+/// is wasted.
+#[derive(Debug)]
+pub struct Trainer {
+    device: Device,
+    budget: u64,
+    update_copies: u64,
+    evidence: Evidence,
+}
+
+/// What one step did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// The mean over all that the parts counted.
+    pub loss: f32,
+    /// The items of each part of the batch.
+    pub parts: Vec<usize>,
+    /// How many segments the last part recomputed.
+    pub recomputed: usize,
+    /// The most bytes that were allocated on the device at once.
+    pub peak: u64,
+}
+
+impl Trainer {
+    /// `budget` is for all that the process has on the device, weights and optimizer included. A
+    /// percentage is of the device, and `None` is what can be had now.
+    ///
+    /// # Errors
+    /// If tallow does not manage the device, and so cannot measure. The CPU needs
+    /// [`tallow::HostAllocator`].
+    pub fn new(device: &Device, budget: Option<Size>) -> Result<Self> {
+        if !device.is_managed() {
+            bail!("a budget needs a device that tallow manages; on the CPU, use its HostAllocator");
+        }
+        let memory = device.memory_info().map_err(Error::wrap)?;
+        let all = memory.allocated.current + memory.available;
+        Ok(Self {
+            device: device.clone(),
+            budget: budget.map_or(all, |size| size.of(memory.total).min(all)),
+            update_copies: ADAMW_COPIES,
+            evidence: Evidence::default(),
+        })
+    }
+
+    /// How many temporaries of a weight's size the optimizer makes at once. Default: 14, as candle's
+    /// AdamW does. Its SGD makes 2.
+    #[must_use]
+    pub fn update_copies(mut self, copies: u64) -> Self {
+        self.update_copies = copies;
+        self
+    }
+
+    /// One step on a batch of `items`, each of `length` tokens or pixels.
+    ///
+    /// `forward` is given a tape and some of the items. It returns their mean loss, and the count of
+    /// what that is the mean of. `update` is then given the gradients of the whole batch's mean.
+    ///
+    /// # Errors
+    /// If one item or the update does not fit, before any weight has changed. If nothing was counted.
+    /// Those of the closures and of the [tape](Tape::backward).
+    pub fn step<'a>(
+        &mut self,
+        items: usize,
+        length: usize,
+        mut forward: impl FnMut(&mut Tape<'a>, Range<usize>) -> Result<(Tensor, usize)>,
+        update: impl FnOnce(&GradStore) -> Result<()>,
+    ) -> Result<Step> {
+        let (mut whole, mut losses, mut done) = (Accumulator::new(), Vec::new(), 0);
+        let (mut parts, mut recomputed, mut peak) = (Vec::new(), 0, 0);
+        while done < items {
+            let before = self.allocated();
+            let room = (self.budget - self.budget / SPARE_SHARE).saturating_sub(before);
+            let split = self.evidence.split(items - done, length, room);
+            let Split { batch, recomputes } = split;
+            let (outcome, usage) = self.device.measure(|| {
+                let mut tape = Tape::measured(&self.device, recomputes);
+                let (loss, count) = forward(&mut tape, done..done + batch)?;
+                losses.push((loss.detach().to_dtype(DType::F32)?, count));
+                let (gradients, segments) = tape.go_back(loss)?;
+                whole.add(gradients, count).map(|()| segments)
+            });
+            let run = Run::new(split, length, usage.peak, outcome?);
+            if batch == 1 && before + usage.peak > self.budget {
+                return Err(self.shortage(&run.describe(), usage.peak, before));
+            }
+            (recomputed, peak) = (run.recomputed(), peak.max(before + usage.peak));
+            self.evidence.add(run);
+            parts.push(batch);
+            done += batch;
+        }
+
+        let (loss, gradients) = (mean(&losses)?, whole.finish());
+        let (before, needed) = (self.allocated(), self.update_copies * largest(&gradients));
+        if before.saturating_add(needed) > self.budget {
+            return Err(self.shortage("the optimizer's update", needed, before));
+        }
+        let (outcome, usage) = self.device.measure(|| update(&gradients));
+        outcome.map(|()| Step {
+            loss,
+            parts,
+            recomputed,
+            peak: peak.max(before + usage.peak),
+        })
+    }
+
+    fn allocated(&self) -> u64 {
+        self.device.stats().allocated.current
+    }
+
+    fn shortage(&self, what: &str, needed: u64, beside: u64) -> Error {
+        let [needed, beside, budget] = [needed, beside, self.budget].map(Bytes);
+        Error::msg(format!(
+            "{what} needs {needed} beside the {beside} that are in use, and the budget is {budget}"
+        ))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (parts, recomputed, peak) = (&self.parts, self.recomputed, Bytes(self.peak));
+        write!(f, "loss {:.4}; items {parts:?}, ", self.loss)?;
+        write!(f, "{recomputed} segments recomputed, peak {peak}")
+    }
+}
+
+fn mean(losses: &[(Tensor, usize)]) -> Result<f32> {
+    let (mut sum, mut total) = (0.0, 0);
+    for (loss, count) in losses.iter().filter(|&&(_, count)| count > 0) {
+        sum += f64::from(loss.to_scalar::<f32>()?) * *count as f64;
+        total += count;
+    }
+    if total == 0 {
+        bail!("the batch has nothing to learn from: no items, or a count of 0 for all");
+    }
+    Ok((sum / total as f64) as f32)
+}
+
+fn largest(gradients: &GradStore) -> u64 {
+    let all = gradients.get_ids().filter_map(|&id| gradients.get_id(id));
+    let bytes = all.map(|one| one.elem_count() * one.dtype().size_in_bytes());
+    bytes.max().unwrap_or(0) as u64
+}
