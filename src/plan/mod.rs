@@ -37,6 +37,7 @@ mod search;
 mod sleep;
 #[cfg(feature = "spill")]
 mod spill_file;
+mod summary;
 mod trial;
 
 pub use budget::{BudgetError, Budgets, Card, Resources};

@@ -13,9 +13,14 @@ use crate::report::Report;
 const TARGET: f64 = 1.05;
 
 /// Each run's name, `TALLOW_CONF` and option. The first also measures the live bytes.
-const RUNS: [(&str, &str, Option<&str>); 4] = [
+const RUNS: [(&str, &str, Option<&str>); 5] = [
     ("tallow", "", None),
     ("tallow, serving CubeCL's pages", "", Some("--pages")),
+    (
+        "tallow, with Burn's checkpointing",
+        "",
+        Some("--checkpoint"),
+    ),
     ("Burn alone", "enabled:false", None),
     (
         "Burn alone, flush() each step",

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 use tallow::Size;
+use tallow::plan::Resources;
 use tallow_candle::{Device, Step, Trainer};
 
 #[global_allocator]
@@ -28,7 +29,8 @@ impl Model {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock().unwrap_or_else(|error| error.into_inner());
         let device = Device::cpu()?;
-        let layers = [(); 4].map(|()| Var::randn(0f32, 0.5, WIDTH, &device).unwrap());
+        let layers =
+            [0.3f32, -0.2, 0.1, 0.4].map(|one| Var::new(&[one, 0.2, -one, 0.1], &device).unwrap());
         Ok(Self {
             device,
             layers,
@@ -112,5 +114,61 @@ fn a_job_that_cannot_fit_names_its_segment_or_its_update() -> Result<()> {
     assert!(too_long.contains("budget.rs") && too_long.contains("of length 400 needs"));
     let too_many = error(model.trainer(100 * MIB)?.update_copies(100 * MIB));
     assert!(too_many.contains("update needs 1.56 GiB"), "{too_many}");
+    Ok(())
+}
+
+#[test]
+fn checkpoints_that_do_not_fit_wait_on_the_disk() -> Result<()> {
+    let (model, folder) = (Model::new()?, tempfile::tempdir()?);
+    let input = Tensor::arange(0f32, 32768.0, &model.device)?.reshape(((), WIDTH))?;
+    let step = |mut trainer: Trainer| {
+        let mut first = Vec::<f32>::new();
+        let step = trainer.step(
+            2,
+            1,
+            |tape, _| {
+                let mut x = input.clone();
+                for weight in model.layers.iter().cycle().take(64) {
+                    x = tape.checkpoint(&x, |x| x.broadcast_add(weight)?.sin())?;
+                }
+                Ok((x.mean_all()?, 1))
+            },
+            |all| {
+                all.get(&model.layers[3])
+                    .unwrap()
+                    .to_vec1()
+                    .map(|found| first = found)
+            },
+        );
+        step.map(|step| (step, first))
+    };
+    let tight = |disk: u64| {
+        let tiers = Resources::new().device(0).disk(disk).scratch(folder.path());
+        Result::Ok(
+            model
+                .trainer(4 * MIB)?
+                .spill_to(tiers.budgets(&[]).unwrap()),
+        )
+    };
+    let most = model.device.stats().allocated.current + 4 * MIB;
+    let ((roomy, expected), (spilling, found)) =
+        (step(model.trainer(1000 * MIB)?)?, step(tight(8 * MIB)?)?);
+    assert!(
+        roomy.spilled == 0 && spilling.spilled > 4 * MIB && spilling.peak <= most,
+        "{spilling}"
+    );
+    assert!(
+        found
+            .iter()
+            .zip(expected)
+            .all(|(found, expected)| (found - expected).abs() < 1e-6)
+    );
+    assert_eq!(folder.path().read_dir()?.count(), 0);
+    assert!(
+        step(tight(MIB)?)
+            .unwrap_err()
+            .to_string()
+            .contains("nor the disk")
+    );
     Ok(())
 }

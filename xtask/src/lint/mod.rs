@@ -12,7 +12,7 @@ use xshell::{Cmd, cmd};
 
 use crate::project::{BURN, CANDLE, Framework, ON_DEMAND, Project, core_packages, each_part};
 
-/// Run rustfmt, clippy, rustdoc, ruff and cargo-semver-checks, with warnings denied
+/// Run rustfmt, clippy, rustdoc, ruff, mypy and cargo-semver-checks, with warnings denied
 #[derive(clap::Args)]
 pub struct Args {
     /// What to check [default: everything]
@@ -35,7 +35,7 @@ enum Part {
     Burn,
     /// The programs that download models
     OnDemand,
-    /// The tests' Python. Needs pip
+    /// The Python of the tests and benchmarks. Needs pip
     Python,
     /// That what the manual showed at the baseline commit still compiles
     Api,
@@ -54,7 +54,7 @@ pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
         Part::Burn => burn(project),
         Part::Layers => layers::check(project).and_then(|()| cycles::check(project)),
         Part::Api => api::check(project),
-        Part::Python => ruff(project),
+        Part::Python => python(project),
         Part::OnDemand => {
             let selection: Vec<_> = ON_DEMAND
                 .iter()
@@ -86,16 +86,23 @@ fn burn(project: &Project) -> anyhow::Result<()> {
     rustdoc(project.simulated_cargo()?, &BURN.without_cuda())
 }
 
-fn ruff(project: &Project) -> anyhow::Result<()> {
-    let (shell, folder) = (&project.shell, project.target.join("ruff"));
-    if !shell.path_exists(folder.join("bin/ruff")) {
+fn python(project: &Project) -> anyhow::Result<()> {
+    let (shell, folder) = (&project.shell, project.target.join("python"));
+    if !shell.path_exists(folder.join("bin/mypy")) {
+        let tools = ["ruff==0.17.8", "mypy==2.5.0"];
         cmd!(
             shell,
-            "python3 -m pip install --quiet --target {folder} ruff==0.17.8"
+            "python3 -m pip install --quiet --target {folder} {tools...}"
         )
         .run()?;
     }
-    Ok(cmd!(shell, "{folder}/bin/ruff check --no-cache tests").run()?)
+    cmd!(shell, "{folder}/bin/ruff check --no-cache tests benches").run()?;
+    // PyTorch is too large to install for its types.
+    let mypy = cmd!(
+        shell,
+        "python3 -m mypy --disallow-untyped-defs --ignore-missing-imports --cache-dir=/dev/null benches/peers"
+    );
+    Ok(mypy.env("PYTHONPATH", folder).run()?)
 }
 
 fn clippy(cargo: Cmd, selection: &[String]) -> anyhow::Result<()> {

@@ -1,7 +1,6 @@
 //! `tallow plan`.
 
 mod file;
-mod summary;
 mod syntax;
 
 use std::num::NonZeroU32;
@@ -94,7 +93,7 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let plan = job.plan(&budgets);
     match &plan {
         Ok(plan) => {
-            output.result(&answer(true, Outcome::Fits(plan)), summary::Summary(plan))?;
+            output.result(&answer(true, Outcome::Fits(plan)), plan)?;
             Ok(Status::Done)
         }
         Err(shortfall) => {

@@ -40,6 +40,10 @@ struct Args {
     /// Flush Burn's queues after each step
     #[arg(long)]
     flush: bool,
+
+    /// Use Burn's own gradient checkpointing
+    #[arg(long)]
+    checkpoint: bool,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -51,7 +55,10 @@ fn main() -> anyhow::Result<()> {
         false => Device::new_cuda(0)?,
         true => Device::new_cuda_in_mode(0, CubeMode::Pages)?,
     };
-    let autodiff = device.clone().into_inner().autodiff();
+    let mut autodiff = device.clone().into_inner().autodiff();
+    if args.checkpoint {
+        autodiff = autodiff.gradient_checkpointing();
+    }
 
     for (step, (batch, loss)) in model::train(sizes, &autodiff).take(args.steps).enumerate() {
         println!("step {step:2}  batch {batch:3?}  loss {loss}");

@@ -1,15 +1,17 @@
 //! Tensors at which candle's backward pass stops, and leaves their gradients for the tape.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::backend::BackendStorage;
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, DType, Layout, MetalStorage, Result, Shape, Storage,
-    Tensor, Var, bail,
+    CpuStorage, CudaStorage, CustomOp1, DType, Device, Layout, MetalStorage, Result, Shape,
+    Storage, Tensor, TensorId, Var, bail,
 };
 
 use super::gradients::add_to;
+use super::spill::{Spilled, Tiers, bytes_of};
 
 /// Whether one tape's backward pass is under way. No other could go on from its cuts.
 #[derive(Clone, Default)]
@@ -22,27 +24,52 @@ impl Gate {
 }
 
 pub(super) struct Cut {
-    tensor: Tensor,
+    /// That of the tensor which the program was given.
+    id: TensorId,
+    place: RefCell<Place>,
     gradient: Arc<Mutex<Option<Tensor>>>,
+    gate: Gate,
+}
+
+enum Place {
+    Device(Tensor),
+    Away(Spilled, Device),
 }
 
 impl Cut {
     /// A copy of `value` that keeps nothing of how that was made.
     pub(super) fn new(value: &Tensor, gate: &Gate) -> Result<Self> {
         let gradient = Arc::default();
-        let operation = Operation {
-            value: Mutex::new(Some(value.detach().force_contiguous()?)),
-            gradient: Arc::clone(&gradient),
+        let tensor = Operation::apply(value, &gradient, gate)?;
+        Ok(Self {
+            id: tensor.id(),
+            place: RefCell::new(Place::Device(tensor)),
+            gradient,
             gate: gate.clone(),
-        };
-        // candle goes back only through what depends on a variable.
-        let anchor = Var::zeros((), DType::F32, value.device())?;
-        let tensor = anchor.apply_op1(operation)?;
-        Ok(Self { tensor, gradient })
+        })
     }
 
-    pub(super) fn tensor(&self) -> &Tensor {
-        &self.tensor
+    pub(super) fn is(&self, tensor: &Tensor) -> bool {
+        self.id == tensor.id()
+    }
+
+    /// Brings it back to the device, if need be.
+    pub(super) fn tensor(&self) -> Result<Tensor> {
+        let tensor = match &*self.place.borrow() {
+            Place::Device(tensor) => tensor.clone(),
+            Place::Away(spilled, device) => {
+                Operation::apply(&spilled.fetch(device)?, &self.gradient, &self.gate)?
+            }
+        };
+        self.place.replace(Place::Device(tensor.clone()));
+        Ok(tensor)
+    }
+
+    /// Returns its bytes, which leave the device unless the program still has the tensor.
+    pub(super) fn spill(&self, tiers: &mut Tiers) -> Result<u64> {
+        let tensor = self.tensor()?;
+        (self.place).replace(Place::Away(tiers.spill(&tensor)?, tensor.device().clone()));
+        Ok(bytes_of(&tensor))
     }
 
     /// The sum of what has arrived, if anything has.
@@ -59,6 +86,15 @@ struct Operation {
 }
 
 impl Operation {
+    fn apply(value: &Tensor, gradient: &Arc<Mutex<Option<Tensor>>>, gate: &Gate) -> Result<Tensor> {
+        // candle goes back only through what depends on a variable.
+        Var::zeros((), DType::F32, value.device())?.apply_op1(Self {
+            value: Mutex::new(Some(value.detach().force_contiguous()?)),
+            gradient: Arc::clone(gradient),
+            gate: gate.clone(),
+        })
+    }
+
     fn forward<S: BackendStorage>(&self, own: fn(&Storage) -> Option<&S>) -> Result<(S, Shape)> {
         let Some(value) = lock(&self.value).take() else {
             bail!("a checkpoint was applied twice");

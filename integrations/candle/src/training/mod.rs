@@ -6,7 +6,10 @@ mod cut;
 mod evidence;
 mod gradients;
 mod loss;
+mod name;
+mod rationing;
 mod replay;
+mod spill;
 mod tape;
 mod trainer;
 

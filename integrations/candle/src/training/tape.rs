@@ -1,17 +1,19 @@
 //! The segments of one forward pass, and the way back through them.
 
 use std::fmt;
-use std::panic::Location;
+use std::rc::Rc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Error, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use tallow::Usage;
 
 use super::check::Comparison;
 use super::cut::{Cut, Gate};
+use super::evidence::Findings;
 use super::gradients::{backward_into, scale};
+use super::name::Name;
+use super::rationing::Rationing;
 use super::replay::Memory;
-use crate::Device;
 
 type Function<'a> = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a>;
 
@@ -37,10 +39,15 @@ pub struct Tape<'a> {
     gate: Gate,
     /// How many segments have run.
     count: usize,
-    /// Segments from this index on keep their intermediates.
-    first_kept: Option<usize>,
-    /// Where the segments' memory is measured.
-    meter: Option<Device>,
+    /// The results of its segments, oldest first.
+    cuts: Vec<Rc<Cut>>,
+    rationing: Option<Rationing>,
+}
+
+/// The tape holds an earlier segment's result by its cut, so that it can leave the device.
+enum Input {
+    Result(Rc<Cut>),
+    Other(Tensor),
 }
 
 enum Step<'a> {
@@ -58,17 +65,10 @@ enum Step<'a> {
 struct Segment<'a> {
     name: Name,
     function: Function<'a>,
-    inputs: Vec<Tensor>,
+    inputs: Vec<Input>,
     /// `None` for a result that depends on no variable.
-    results: Vec<Option<Cut>>,
+    results: Vec<Option<Rc<Cut>>>,
     memory: Memory,
-}
-
-/// How a message names a segment.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Name {
-    index: usize,
-    place: &'static Location<'static>,
 }
 
 impl<'a> Tape<'a> {
@@ -77,10 +77,9 @@ impl<'a> Tape<'a> {
         Self::default()
     }
 
-    /// One that recomputes only so many of its first segments, and measures them.
-    pub(super) fn measured(device: &Device, recomputes: usize) -> Self {
+    pub(super) fn rationed(rationing: Rationing) -> Self {
         let mut tape = Self::new();
-        (tape.meter, tape.first_kept) = (Some(device.clone()), Some(recomputes));
+        tape.rationing = Some(rationing);
         tape
     }
 
@@ -118,22 +117,30 @@ impl<'a> Tape<'a> {
         let values = memory.run(|| segment(&inputs))?;
         let index = self.count;
         self.count += 1;
-        if self.first_kept.is_some_and(|first| index >= first) {
+        if (self.rationing.as_ref()).is_some_and(|one| one.keeps(index)) {
             return Ok(values);
         }
-        let cut = |value| is_tracked(value).then(|| Cut::new(value, &self.gate));
-        let results = values.iter().map(|value| cut(value).transpose());
-        let results = results.collect::<Result<Vec<_>>>()?;
-        let visible = values.iter().zip(&results).map(|(value, cut)| match cut {
-            Some(cut) => cut.tensor().clone(),
-            None => value.detach(),
-        });
-        let visible = visible.collect();
+        let hold = |input: Tensor| match self.cuts.iter().rfind(|cut| cut.is(&input)) {
+            Some(cut) => Input::Result(Rc::clone(cut)),
+            None => Input::Other(input),
+        };
+        let inputs = inputs.into_iter().map(hold).collect();
+        let (mut results, mut visible) = (Vec::new(), Vec::new());
+        for value in values {
+            let cut = is_tracked(&value).then(|| Cut::new(&value, &self.gate));
+            let cut = cut.transpose()?.map(Rc::new);
+            visible.push(
+                cut.as_ref()
+                    .map_or_else(|| Ok(value.detach()), |cut| cut.tensor())?,
+            );
+            self.cuts.extend(cut.clone());
+            if let Some(rationing) = self.rationing.as_mut().filter(|_| cut.is_some()) {
+                rationing.admit(&self.cuts)?;
+            }
+            results.push(cut);
+        }
         self.steps.push(Step::Segment(Segment {
-            name: Name {
-                index,
-                place: Location::caller(),
-            },
+            name: Name::new(index),
             function: Box::new(segment),
             inputs,
             results,
@@ -150,7 +157,7 @@ impl<'a> Tape<'a> {
         input: Option<(Tensor, Tensor)>,
     ) -> Result<Tensor> {
         let result = Cut::new(value, &self.gate)?;
-        let visible = result.tensor().clone();
+        let visible = result.tensor()?;
         self.steps.push(Step::Finished {
             result,
             gradients,
@@ -168,8 +175,10 @@ impl<'a> Tape<'a> {
         self.go_back(loss.clone()).map(|(gradients, _)| gradients)
     }
 
-    /// Also returns the peak of each segment that it has measured, in their order.
-    pub(super) fn go_back(mut self, loss: Tensor) -> Result<(GradStore, Vec<(Name, u64)>)> {
+    /// Also returns what it has measured.
+    pub(super) fn go_back(mut self, loss: Tensor) -> Result<(GradStore, Findings)> {
+        // Each cut then goes with the last segment that needs it.
+        self.cuts.clear();
         let mut peaks = Vec::new();
         let (mut sum, mut comparisons) = (GradStore::default(), Vec::new());
         self.gate.set_open(true);
@@ -181,8 +190,8 @@ impl<'a> Tape<'a> {
                 Step::Segment(segment) => {
                     let name = segment.name;
                     let go_back = || segment.go_back(&mut sum, &mut comparisons);
-                    let (outcome, usage) = match &self.meter {
-                        Some(device) => device.measure(go_back),
+                    let (outcome, usage) = match &self.rationing {
+                        Some(rationing) => rationing.device().measure(go_back),
                         None => (go_back(), Usage::default()),
                     };
                     peaks.extend(outcome?.then_some((name, usage.peak)));
@@ -211,7 +220,14 @@ impl<'a> Tape<'a> {
             }
         }
         peaks.reverse();
-        Ok((sum, peaks))
+        let spilled = self.rationing.as_ref().map_or(0, Rationing::spilled_bytes);
+        Ok((
+            sum,
+            Findings {
+                segments: peaks,
+                spilled,
+            },
+        ))
     }
 }
 
@@ -236,41 +252,26 @@ impl Segment<'_> {
     ) -> Result<bool> {
         let arrived = self.results.iter().enumerate().filter_map(|(index, cut)| {
             let cut = cut.as_ref()?;
-            Some((index, cut.tensor(), cut.take_gradient()?))
+            Some((index, cut, cut.take_gradient()?))
         });
         let arrived = Vec::from_iter(arrived);
         if arrived.is_empty() {
             return Ok(false);
         }
-        let values = self.memory.run(|| (self.function)(&self.inputs))?;
+        let inputs = self.inputs.iter().map(|input| match input {
+            Input::Result(cut) => cut.tensor(),
+            Input::Other(tensor) => Ok(tensor.clone()),
+        });
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let values = self.memory.run(|| (self.function)(&inputs))?;
         let (mut seeds, name) = (Vec::new(), self.name);
         for (index, first, gradient) in arrived {
             let value = values.get(index).ok_or_else(|| name.has_changed())?;
-            let comparison = Comparison::new(first, value)?;
+            let comparison = Comparison::new(&first.tensor()?, value)?;
             checks.push((name, comparison.ok_or_else(|| name.has_changed())?));
             seeds.push(seed(value, &gradient)?.to_device(values[0].device())?);
         }
         backward_into(sum, &Tensor::stack(&seeds, 0)?).map(|()| true)
-    }
-}
-
-impl Name {
-    pub(super) fn index(self) -> usize {
-        self.index
-    }
-
-    fn has_changed(self) -> Error {
-        Error::msg(format!(
-            "{self} gave another result the second time, so its gradients would be wrong. Use \
-             `tallow_candle::dropout` or `remember` for random numbers, and change no weight or \
-             cache before `backward`"
-        ))
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "segment {} ({})", self.index + 1, self.place)
     }
 }
 

@@ -5,10 +5,13 @@ use std::ops::Range;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor, bail};
+use tallow::plan::{Budgets, Resources};
 use tallow::{Bytes, Size};
 
-use super::evidence::{Evidence, Run, Split};
+use super::evidence::{Evidence, Run};
 use super::gradients::Accumulator;
+use super::rationing::Rationing;
+use super::spill::{Tiers, bytes_of};
 use super::tape::Tape;
 use crate::Device;
 
@@ -25,6 +28,8 @@ const SPARE_SHARE: u64 = 12;
 pub struct Trainer {
     device: Device,
     budget: u64,
+    /// For the host and the disk.
+    tiers: Budgets,
     update_copies: u64,
     evidence: Evidence,
 }
@@ -39,6 +44,8 @@ pub struct Step {
     pub parts: Vec<usize>,
     /// How many segments the last part recomputed.
     pub recomputed: usize,
+    /// The bytes of its checkpoints that waited on the host or the disk.
+    pub spilled: u64,
     /// The most bytes that were allocated on the device at once.
     pub peak: u64,
 }
@@ -56,9 +63,12 @@ impl Trainer {
         }
         let memory = device.memory_info().map_err(Error::wrap)?;
         let all = memory.allocated.current + memory.available;
+        let card = device.as_card().into_iter().collect::<Vec<_>>();
+        let tiers = Resources::new().device(all).budgets(&card);
         Ok(Self {
             device: device.clone(),
             budget: budget.map_or(all, |size| size.of(memory.total).min(all)),
+            tiers: tiers.map_err(Error::wrap)?,
             update_copies: ADAMW_COPIES,
             evidence: Evidence::default(),
         })
@@ -69,6 +79,14 @@ impl Trainer {
     #[must_use]
     pub fn update_copies(mut self, copies: u64) -> Self {
         self.update_copies = copies;
+        self
+    }
+
+    /// Where checkpoints may wait if even one item's do not fit the device. Only the budgets of the
+    /// host and the disk count, and the scratch folder. Default: those that [`Resources`] finds.
+    #[must_use]
+    pub fn spill_to(mut self, budgets: Budgets) -> Self {
+        self.tiers = budgets;
         self
     }
 
@@ -88,24 +106,26 @@ impl Trainer {
         update: impl FnOnce(&GradStore) -> Result<()>,
     ) -> Result<Step> {
         let (mut whole, mut losses, mut done) = (Accumulator::new(), Vec::new(), 0);
-        let (mut parts, mut recomputed, mut peak) = (Vec::new(), 0, 0);
+        let (mut parts, mut recomputed, mut spilled, mut peak) = (Vec::new(), 0, 0, 0);
         while done < items {
             let before = self.allocated();
             let room = (self.budget - self.budget / SPARE_SHARE).saturating_sub(before);
             let split = self.evidence.split(items - done, length, room);
-            let Split { batch, recomputes } = split;
+            let batch = split.batch;
             let (outcome, usage) = self.device.measure(|| {
-                let mut tape = Tape::measured(&self.device, recomputes);
+                let rationing = Rationing::new(&self.device, split, Tiers::new(&self.tiers));
+                let mut tape = Tape::rationed(rationing);
                 let (loss, count) = forward(&mut tape, done..done + batch)?;
                 losses.push((loss.detach().to_dtype(DType::F32)?, count));
-                let (gradients, segments) = tape.go_back(loss)?;
-                whole.add(gradients, count).map(|()| segments)
+                let (gradients, found) = tape.go_back(loss)?;
+                whole.add(gradients, count).map(|()| found)
             });
             let run = Run::new(split, length, usage.peak, outcome?);
             if batch == 1 && before + usage.peak > self.budget {
                 return Err(self.shortage(&run.describe(), usage.peak, before));
             }
-            (recomputed, peak) = (run.recomputed(), peak.max(before + usage.peak));
+            (recomputed, spilled) = (run.recomputed(), run.spilled());
+            peak = peak.max(before + usage.peak);
             self.evidence.add(run);
             parts.push(batch);
             done += batch;
@@ -121,6 +141,7 @@ impl Trainer {
             loss,
             parts,
             recomputed,
+            spilled,
             peak: peak.max(before + usage.peak),
         })
     }
@@ -141,6 +162,9 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (parts, recomputed, peak) = (&self.parts, self.recomputed, Bytes(self.peak));
         write!(f, "loss {:.4}; items {parts:?}, ", self.loss)?;
+        if self.spilled > 0 {
+            write!(f, "{} spilled, ", Bytes(self.spilled))?;
+        }
         write!(f, "{recomputed} segments recomputed, peak {peak}")
     }
 }
@@ -159,6 +183,5 @@ fn mean(losses: &[(Tensor, usize)]) -> Result<f32> {
 
 fn largest(gradients: &GradStore) -> u64 {
     let all = gradients.get_ids().filter_map(|&id| gradients.get_id(id));
-    let bytes = all.map(|one| one.elem_count() * one.dtype().size_in_bytes());
-    bytes.max().unwrap_or(0) as u64
+    all.map(bytes_of).max().unwrap_or(0)
 }

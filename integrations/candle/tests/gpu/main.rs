@@ -26,5 +26,6 @@ mod server;
 mod statistics;
 mod support;
 mod threads;
+mod training;
 #[path = "../../examples/models/workloads/mod.rs"]
 mod workloads;
