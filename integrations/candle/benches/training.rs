@@ -42,8 +42,8 @@ fn main() -> Result<()> {
     if let Some(way) = env::args().skip(1).find(|word| !word.starts_with('-')) {
         return train(&way);
     }
-    println!("| Way | Card, MiB | Peak, MiB | Matrix products | Kernel launches | Last step |");
-    println!("|---|--:|--:|--:|--:|---|");
+    println!("| Way | Card, MiB | Peak, MiB | Matrix products | Kernel launches | Live, MiB | Last step |");
+    println!("|---|--:|--:|--:|--:|--:|---|");
     let mut plain = None;
     for (way, card) in WAYS {
         let settings = Settings::new().cards([card * MIB]).contents(false);
@@ -104,6 +104,7 @@ fn train(way: &str) -> Result<()> {
             }
         }
     }
+    print!("{} | ", device.stats().requested.peak / MIB);
     last.inspect(|step| println!("items {:?}, {} recomputed", step.parts, step.recomputed));
     Ok(())
 }
