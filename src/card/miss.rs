@@ -94,6 +94,7 @@ impl Miss<'_> {
         drop(gatherer);
 
         // 8. Release every idle page, at last behind a wait on the host, and climb again.
+        self.drivers_pools(wait)?;
         self.trim_or_give_up(wait)
     }
 

@@ -168,9 +168,9 @@ macro_rules! __for_each_entry_point {
                 peers::copy(volume(copy), ptsz(stream), || original!(cuMemcpy3DAsync_v2_ptsz(copy, stream)));
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
-                with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(plain(*stream), flags));
+                with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(plain(*stream)));
             fn cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32) =
-                with_room!(cuStreamCreateWithPriority(stream, flags, priority)).and_then(|()| streams::note_created(plain(*stream), flags));
+                with_room!(cuStreamCreateWithPriority(stream, flags, priority)).and_then(|()| streams::note_created(plain(*stream)));
             fn cuStreamDestroy(stream: usize) = streams::destroy(plain(stream), || original!(cuStreamDestroy(stream)));
             fn cuStreamDestroy_v2(stream: usize) = streams::destroy(plain(stream), || original!(cuStreamDestroy_v2(stream)));
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::streams::KnownStream;
+use super::streams::{Created, KnownStream};
 use super::{Runtime, guard_against_fork, serving};
 use crate::backend::cuda::{Context, NamedStream, capture};
 use crate::backend::{Outcome, Status};
@@ -74,8 +74,13 @@ impl Runtime {
         let timeline = |context: &Arc<Context>| {
             let known = self.streams.find_in(context, stream.handle());
             let for_this_call = || {
+                let can_ask = !stream.is_default() && !stream.is_capturing(&self.driver);
+                let created = can_ask
+                    .then(|| Created::of(&self.driver, stream).ok())
+                    .flatten();
                 // SAFETY: the handle is valid during this call, and is closed within it.
-                let timeline = unsafe { KnownStream::new(context, stream.handle(), None) }.timeline;
+                let timeline =
+                    unsafe { KnownStream::new(context, stream.handle(), created) }.timeline;
                 timeline.close();
                 timeline
             };

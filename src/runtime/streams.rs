@@ -11,7 +11,10 @@ use std::sync::Arc;
 
 use super::Runtime;
 use super::watched::{Generation, Watched};
-use crate::backend::cuda::{Context, CudaStream, LEGACY_STREAM, PER_THREAD_STREAM, this_thread};
+use crate::backend::Outcome;
+use crate::backend::cuda::{
+    Context, CudaStream, Driver, LEGACY_STREAM, NamedStream, PER_THREAD_STREAM, this_thread,
+};
 use crate::order::Timeline;
 use crate::safeguard::Safeguard;
 use crate::sync::{Inside, Rank};
@@ -38,6 +41,14 @@ pub(crate) struct KnownStream {
 pub(super) struct Created {
     pub(super) id: u64,
     pub(super) is_blocking: bool,
+}
+
+impl Created {
+    /// `stream` must not be capturing.
+    pub(super) fn of(driver: &Driver, stream: NamedStream) -> Outcome<Self> {
+        let (id, is_blocking) = (stream.id(driver)?, stream.is_blocking(driver)?);
+        Ok(Self { id, is_blocking })
+    }
 }
 
 impl KnownStream {

@@ -42,7 +42,9 @@ fn main() -> Result<()> {
     if let Some(way) = env::args().skip(1).find(|word| !word.starts_with('-')) {
         return train(&way);
     }
-    println!("| Way | Card, MiB | Peak, MiB | Matrix products | Kernel launches | Live, MiB | Last step |");
+    println!(
+        "| Way | Card, MiB | Peak, MiB | Matrix products | Kernel launches | Live, MiB | Last step |"
+    );
     println!("|---|--:|--:|--:|--:|--:|---|");
     let mut plain = None;
     for (way, card) in WAYS {

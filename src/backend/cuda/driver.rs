@@ -111,6 +111,7 @@ driver_functions! {
 
     fn cuStreamCreate(stream: *mut usize, flags: u32);
     fn cuStreamDestroy_v2(stream: usize);
+    fn cuStreamGetFlags(stream: usize, flags: *mut u32);
     fn cuStreamGetId(stream: usize, id: *mut u64);
     fn cuStreamGetCtx(stream: usize, context: *mut usize);
     fn cuStreamSynchronize(stream: usize);

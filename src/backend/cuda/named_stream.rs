@@ -4,6 +4,8 @@
 
 use std::marker::PhantomData;
 
+use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
+
 use super::capture::{self, Capture};
 use super::driver::{Driver, output};
 use super::{LEGACY_STREAM, PER_THREAD_STREAM};
@@ -61,6 +63,13 @@ impl NamedStream {
     pub(crate) fn id(self, driver: &Driver) -> Outcome<u64> {
         // SAFETY: the stream is valid, and the call writes only to its output.
         output(|out| unsafe { driver.cuStreamGetId(self.0, out) })
+    }
+
+    /// Whether the legacy stream is ordered with it. It must not be capturing.
+    pub(crate) fn is_blocking(self, driver: &Driver) -> Outcome<bool> {
+        // SAFETY: the stream is valid, and the call writes only to its output.
+        let flags = output(|out| unsafe { driver.cuStreamGetFlags(self.0, out) })?;
+        Ok(flags & CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     /// The handle of its context. Asking spoils a capture that it takes part in.

@@ -2,8 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
-
 use crate::backend::Outcome;
 use crate::backend::cuda::NamedStream;
 use crate::runtime::streams::Created;
@@ -11,14 +9,11 @@ use crate::runtime::{Runtime, serving};
 
 /// # Safety
 ///
-/// `stream` must just have been created in the current context, with these `flags`.
-pub(crate) unsafe fn note_created(stream: NamedStream, flags: u32) -> Outcome {
+/// `stream` must just have been created in the current context.
+pub(crate) unsafe fn note_created(stream: NamedStream) -> Outcome {
     let runtime = Runtime::get()?;
     let context = runtime.current_context().ok().flatten();
-    let is_blocking = flags & CU_STREAM_NON_BLOCKING as u32 == 0;
-    let created = stream
-        .id(&runtime.driver)
-        .map(|id| Created { id, is_blocking });
+    let created = Created::of(&runtime.driver, stream);
     // SAFETY: the caller vouches for the stream, and `destroy` removes it in time.
     unsafe {
         runtime

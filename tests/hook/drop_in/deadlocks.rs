@@ -356,3 +356,14 @@ fn what_is_idle_in_the_drivers_pool_serves_before_any_stream_waits() {
         rig.step(taker, 400 * MIB);
     });
 }
+
+#[test]
+fn a_legacy_block_that_a_librarys_blocking_stream_frees_needs_no_such_fence() {
+    run(card(GIB).contents(false), |rig| {
+        let theirs = rig.sim.cuda().create_blocking_stream().unwrap();
+        let block = rig.allocate_on(Stream::LEGACY, MOST);
+        let _kernel = rig.sim.hold(OWN, &[]).unwrap();
+        rig.cuda.free_async(block, theirs).unwrap();
+        rig.on_new_thread(|rig| rig.step(OWN, MOST));
+    });
+}

@@ -240,3 +240,16 @@ fn what_is_idle_in_a_pool_of_the_programs_serves_tallow() {
         rig.allocate(768 * MIB);
     });
 }
+
+#[test]
+fn a_block_that_waited_and_the_drivers_queued_frees_serve_one_request_together() {
+    run(card(GIB).work(Work::UntilWaited).contents(false), |rig| {
+        let (owner, theirs) = (rig.stream(), rig.sim.cuda().create_stream().unwrap());
+        let block = rig.allocate_on(owner, 400 * MIB);
+        rig.cuda.synchronize(owner).unwrap();
+        rig.sim.kernel(owner, &[]).unwrap();
+        rig.cuda.free(block).unwrap();
+        rig.use_and_free(theirs, 400 * MIB);
+        rig.step(OWN, 900 * MIB);
+    });
+}
