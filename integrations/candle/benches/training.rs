@@ -4,7 +4,7 @@
 //! tallow sim -- cargo bench -p tallow-candle --features cuda --bench training --profile dev
 //! ```
 //!
-//! Each way runs in a process of its own on the simulated driver, on a card of its target's size.
+//! Each way runs in a process of its own on the simulated driver, on a card of 80 GiB.
 
 #[path = "../../../examples/finetune/src/gpt.rs"]
 mod gpt;
@@ -15,6 +15,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
+use tallow::Size;
 use tallow_candle::{Device, Tape, Trainer};
 use tallow_sim::{MIB, Settings, Simulation};
 
@@ -29,7 +30,7 @@ const CONFIG: Config = Config {
 };
 const BATCH: usize = 8;
 const STEPS: usize = 8;
-/// Each way, with its card in MiB.
+/// Each way, with its budget in MiB.
 const WAYS: [(&str, u64); 5] = [
     ("plain", 81_920),
     ("tape", 81_920),
@@ -39,21 +40,26 @@ const WAYS: [(&str, u64); 5] = [
 ];
 
 fn main() -> Result<()> {
-    if let Some(way) = env::args().skip(1).find(|word| !word.starts_with('-')) {
-        return train(&way);
+    if let [_, way, budget] = &Vec::from_iter(env::args())[..] {
+        return train(way, budget.parse()?);
     }
     println!(
-        "| Way | Card, MiB | Peak, MiB | Matrix products | Kernel launches | Live, MiB | Last step |"
+        "| Way | Budget, MiB | Peak, MiB | Matrix products | Kernel launches | Live, MiB | Last step |"
     );
     println!("|---|--:|--:|--:|--:|--:|---|");
     let mut plain = None;
-    for (way, card) in WAYS {
-        let settings = Settings::new().cards([card * MIB]).contents(false);
+    for (way, budget) in WAYS {
+        let settings = Settings::new().contents(false);
         let simulation = Simulation::new(&settings)?;
         let mut command = Command::new(env::current_exe()?);
-        let run = simulation.apply(command.arg(way)).output()?;
+        let run = simulation
+            .apply(command.args([way, &format!("{budget}MiB")]))
+            .output()?;
         let (report, said) = (simulation.report()?, String::from_utf8_lossy(&run.stderr));
-        ensure!(run.status.success(), "{way} failed on {card} MiB: {said}");
+        ensure!(
+            run.status.success(),
+            "{way} failed with {budget} MiB: {said}"
+        );
         ensure!(report.violations.is_empty(), "{way} broke a rule: {said}");
 
         let products = report
@@ -66,7 +72,7 @@ fn main() -> Result<()> {
         ];
         let [products, launches] = *plain.get_or_insert(counts);
         println!(
-            "| {way} | {card} | {} | {:.2} x | {:.2} x | {} |",
+            "| {way} | {budget} | {} | {:.2} x | {:.2} x | {} |",
             report.peak_bytes[0] / MIB,
             counts[0] as f64 / products as f64,
             counts[1] as f64 / launches as f64,
@@ -76,13 +82,17 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn train(way: &str) -> Result<()> {
+fn train(way: &str, budget: Size) -> Result<()> {
     let (device, variables) = (Device::new_cuda(0)?, VarMap::new());
     let weights = VarBuilder::from_varmap(&variables, DType::F32, &device);
     weights.get((CONFIG.vocab_size, CONFIG.n_embd), "lm_head.weight")?;
     let model = Gpt::load(&CONFIG, &weights, &[])?;
     let mut optimizer = AdamW::new_lr(variables.all_vars(), 1e-4)?;
-    let (length, mut trainer, mut last) = (CONFIG.n_positions, Trainer::new(&device, None)?, None);
+    let (length, mut trainer, mut last) = (
+        CONFIG.n_positions,
+        Trainer::new(&device, Some(budget))?,
+        None,
+    );
     let texts = Tensor::zeros((BATCH, length + 1), DType::U32, &device)?;
     for _ in 0..STEPS {
         match way {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Error, Result, Tensor};
 use tallow::Usage;
 
 use super::check::Comparison;
@@ -114,8 +114,9 @@ impl<'a> Tape<'a> {
             Vec::from_iter(inputs.iter().copied().cloned()),
             Memory::default(),
         );
-        let values = memory.run(|| segment(&inputs))?;
-        let index = self.count;
+        let (index, name) = (self.count, Name::new(self.count));
+        let values = memory.run(|| segment(&inputs));
+        let values = values.map_err(|error| self.blame(name, error))?;
         self.count += 1;
         if (self.rationing.as_ref()).is_some_and(|one| one.keeps(index)) {
             return Ok(values);
@@ -140,13 +141,21 @@ impl<'a> Tape<'a> {
             results.push(cut);
         }
         self.steps.push(Step::Segment(Segment {
-            name: Name::new(index),
+            name,
             function: Box::new(segment),
             inputs,
             results,
             memory,
         }));
         Ok(visible)
+    }
+
+    /// Names the segment in which a trainer has run out of memory.
+    fn blame(&self, name: Name, error: Error) -> Error {
+        match (self.rationing.as_ref()).and_then(|one| one.device().explain(&error)) {
+            Some(_) => error.context(format!("in {name}")),
+            None => error,
+        }
     }
 
     /// Records a scalar `value`, with its `gradients` by variables and its gradient by an `input`.
@@ -194,7 +203,11 @@ impl<'a> Tape<'a> {
                         Some(rationing) => rationing.device().measure(go_back),
                         None => (go_back(), Usage::default()),
                     };
-                    peaks.extend(outcome?.then_some((name, usage.peak)));
+                    peaks.extend(
+                        outcome
+                            .map_err(|error| self.blame(name, error))?
+                            .then_some((name, usage.peak)),
+                    );
                 }
                 Step::Finished {
                     result,

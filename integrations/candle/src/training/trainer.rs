@@ -32,6 +32,8 @@ pub struct Trainer {
     tiers: Budgets,
     update_copies: u64,
     evidence: Evidence,
+    /// The device's limit from before the trainer lowered it, if it has.
+    earlier_limit: Option<Option<u64>>,
 }
 
 /// What one step did.
@@ -52,7 +54,8 @@ pub struct Step {
 
 impl Trainer {
     /// `budget` is for all that the process has on the device, weights and optimizer included. A
-    /// percentage is of the device, and `None` is what can be had now.
+    /// percentage is of the device, and `None` is what can be had now. On a card, it is the
+    /// device's limit while the trainer lives.
     ///
     /// # Errors
     /// If tallow does not manage the device, and so cannot measure. The CPU needs
@@ -71,6 +74,7 @@ impl Trainer {
             tiers: tiers.map_err(Error::wrap)?,
             update_copies: ADAMW_COPIES,
             evidence: Evidence::default(),
+            earlier_limit: None,
         })
     }
 
@@ -120,13 +124,15 @@ impl Trainer {
                 let (gradients, found) = tape.go_back(loss)?;
                 whole.add(gradients, count).map(|()| found)
             });
-            let run = Run::new(split, length, usage.peak, outcome?);
+            let found = outcome.map_err(|error| self.explain(error, batch, length))?;
+            let run = Run::new(split, length, usage.peak, found);
             if batch == 1 && before + usage.peak > self.budget {
                 return Err(self.shortage(&run.describe(), usage.peak, before));
             }
             (recomputed, spilled) = (run.recomputed(), run.spilled());
             peak = peak.max(before + usage.peak);
             self.evidence.add(run);
+            self.limit_the_cache()?;
             parts.push(batch);
             done += batch;
         }
@@ -146,6 +152,29 @@ impl Trainer {
         })
     }
 
+    /// Not before the first item, whose need is then known even if it is too much. On the CPU, a limit
+    /// would only hide blocks from the measurements.
+    fn limit_the_cache(&mut self) -> Result<()> {
+        let limit = self.device.limit();
+        if self.device.is_cuda() && limit.is_none_or(|limit| limit > self.budget) {
+            let budget = Some(Size::bytes(self.budget));
+            self.device.set_limit(budget).map_err(Error::wrap)?;
+            self.earlier_limit = Some(limit);
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: Error, batch: usize, length: usize) -> Error {
+        let Some(shortage) = self.device.explain(&error) else {
+            return error;
+        };
+        let (budget, asked) = (Bytes(self.budget), Bytes(shortage.requested));
+        error.context(format!(
+            "a batch of {batch} of length {length} does not fit the budget of {budget}: \
+             {asked} more were refused"
+        ))
+    }
+
     fn allocated(&self) -> u64 {
         self.device.stats().allocated.current
     }
@@ -155,6 +184,15 @@ impl Trainer {
         Error::msg(format!(
             "{what} needs {needed} beside the {beside} that are in use, and the budget is {budget}"
         ))
+    }
+}
+
+impl Drop for Trainer {
+    fn drop(&mut self) {
+        if let Some(limit) = self.earlier_limit {
+            // Raising a limit releases nothing, so it cannot fail.
+            let _ = self.device.set_limit(limit.map(Size::bytes));
+        }
     }
 }
 
