@@ -115,11 +115,7 @@ pub enum Error {
 
 impl From<cudarc::driver::DriverError> for Error {
     fn from(error: cudarc::driver::DriverError) -> Self {
-        Self::Driver(
-            Status::check(error.0 as u32)
-                .err()
-                .unwrap_or(Status::UNKNOWN),
-        )
+        Self::Driver(Status::of_program(error.0 as u32).unwrap_or(Status::UNKNOWN))
     }
 }
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -34,40 +34,60 @@ pub fn tie_to_this_thread(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(tie) }
 }
 
-/// Runs `command` to its end. A signal to stop goes to it and all that it has started.
+/// Runs `command`, and all that it starts but daemons, to their end. A signal to stop goes to all.
 pub fn run(command: &mut Command) -> io::Result<Ending> {
     let received = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    for signal in [SIGINT, SIGTERM, SIGHUP]
+        .into_iter()
+        .filter(|&one| !is_ignored(one))
+    {
         signal_hook::flag::register_usize(signal, Arc::clone(&received), signal as usize)?;
     }
     // SAFETY: the call changes only a setting of this process: orphans become its children.
     unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
-    let mut child = tie_to_this_thread(command).spawn()?;
-    let (mut status, mut told) = (None, None);
+    let child = tie_to_this_thread(command).spawn()?.id();
+    let (mut status, mut deadline) = (None, None);
     loop {
-        status = status.map_or_else(|| child.try_wait(), |status| Ok(Some(status)))?;
-        let signal = received.load(Relaxed) as i32;
-        // Ctrl-C has reached them already, and a program may take its time over that.
-        let must_end = signal != 0 && (signal != SIGINT || status.is_some());
-        let remaining = if must_end {
-            descendants(process::id())
-        } else {
-            Vec::new()
-        };
+        status = reap(child).or(status);
+        let (signal, now) = (received.load(Relaxed) as i32, Instant::now());
+        let is_ending = signal != 0 || status.is_some();
+        let remaining = if is_ending { descendants() } else { Vec::new() };
         if let Some(status) = status.filter(|_| remaining.is_empty()) {
             let was_stopped = signal != 0;
             return Ok(Ending {
                 status,
                 was_stopped,
             });
-        } else if must_end && told.is_none() {
-            told = Some(Instant::now());
-            send(if signal == SIGINT { SIGTERM } else { signal }, &remaining);
-        } else if told.is_some_and(|told| told.elapsed() > GRACE) {
+        } else if signal != 0 && deadline.is_none() {
+            deadline = Some(now + GRACE);
+            // Ctrl-C has reached them already, and a second one often means "at once".
+            send(signal, if signal == SIGINT { &[] } else { &remaining });
+        } else if deadline.is_some_and(|deadline| now > deadline) {
             send(SIGKILL, &remaining);
         }
         thread::sleep(POLL_INTERVAL);
     }
+}
+
+/// As SIGHUP is under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Collects every child that has ended, and returns the status of `child` if that is among them.
+fn reap(child: u32) -> Option<ExitStatus> {
+    let next = || {
+        let mut status = 0;
+        // SAFETY: the call writes only to `status`.
+        let id = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
+        (id > 0).then(|| (id as u32 == child).then(|| ExitStatus::from_raw(status)))
+    };
+    std::iter::from_fn(next).flatten().last()
 }
 
 fn send(signal: i32, processes: &[u32]) {
@@ -77,20 +97,23 @@ fn send(signal: i32, processes: &[u32]) {
     }
 }
 
-/// Those that are still running.
-fn descendants(ancestor: u32) -> Vec<u32> {
+/// Those that are still running. A daemon, such as a compiler's cache, has left the session.
+fn descendants() -> Vec<u32> {
+    // SAFETY: the call touches no memory.
+    let session = unsafe { libc::getsid(0) }.to_string();
     let with_parent = |entry: fs::DirEntry| {
         let id: u32 = entry.file_name().to_str()?.parse().ok()?;
         let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The state and the parent follow the program's name, which may hold anything.
+        // The state, parent, group and session follow the program's name, which may hold anything.
         let stat = String::from_utf8_lossy(&stat);
         let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
         fields.next().filter(|&state| state != "Z")?;
-        Some((id, fields.next()?.parse::<u32>().ok()?))
+        let parent: u32 = fields.next()?.parse().ok()?;
+        (fields.nth(1)? == session).then_some((id, parent))
     };
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = Vec::from_iter(entries.filter_map(with_parent));
-    let (mut found, mut next) = (vec![ancestor], 0);
+    let (mut found, mut next) = (vec![process::id()], 0);
     while let Some(&parent) = found.get(next) {
         found.extend(
             all.iter()

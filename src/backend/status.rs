@@ -58,6 +58,11 @@ impl Status {
         NonZeroU32::new(code).map_or(Ok(()), |code| Err(Self::caught(code)))
     }
 
+    /// For a code that the program's own call got. `None` for success.
+    pub(crate) fn of_program(code: u32) -> Option<Self> {
+        NonZeroU32::new(code).map(Self)
+    }
+
     /// Has `tell` called whenever the driver refuses tallow a call for lack of memory.
     pub(crate) fn tell_of_refusals(tell: extern "C" fn()) {
         let _ = TELL_OF_REFUSAL.set(tell);

@@ -1,5 +1,5 @@
 //! Tells the simulated driver where blocks begin and end, so that it can judge their reuse, and which
-//! refusals reach the program, since tallow makes most of the driver's good.
+//! refusals reach the program, since tallow recovers from most of those that the driver gives it.
 
 #![allow(unsafe_code)]
 

@@ -141,6 +141,8 @@ pub fn run(args: Args, output: &Output) -> anyhow::Result<Status> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     command.envs(toolkit.environment(&target, settings.capability_of(0))?);
+    // It speaks of this machine's real cards.
+    command.env_remove("CUDA_VISIBLE_DEVICES");
     command.envs(burn::environment(links.path())?);
     command.envs(recordings.iter().map(Recordings::variable));
     simulation.apply(&mut command);

@@ -82,7 +82,8 @@ extern "C" fn tallow_sim_block_refused() {
 #[unsafe(no_mangle)]
 extern "C" fn tallow_sim_bytes_refused(card: usize, bytes: u64) {
     if let Some(mut call) = Call::unless_forked() {
-        call.journal.confirm(Some((card, bytes)));
+        let request = call.cards.get(card).map(|card| (card.number, bytes));
+        call.journal.confirm(request);
     }
 }
 

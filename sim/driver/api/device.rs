@@ -38,13 +38,13 @@ export! { Needs::Init, driver_status;
     fn cuDeviceGetCount(call, count: Out<i32>) { count.set(call.cards.len() as i32) }
     fn cuDeviceGet(call, device: Out<i32>, ordinal: i32) { device.set(call.card(ordinal)? as i32) }
     fn cuDeviceGetName(call, name: Out<u8>, capacity: i32, device: i32) {
-        name.set_text(&call.settings.name_of(call.card(device)?), capacity)
+        name.set_text(&call.settings.name_of(call.cards[call.card(device)?].number), capacity)
     }
     fn cuDeviceGetPCIBusId(call, id: Out<u8>, capacity: i32, device: i32) {
         id.set_text(&format!("0000:{:02X}:00.0", call.card(device)? + 1), capacity)
     }
     fn cuDeviceGetUuid | cuDeviceGetUuid_v2(call, uuid: Out<[u8; 16]>, device: i32) {
-        uuid.set(Settings::uuid(call.card(device)?))
+        uuid.set(Settings::uuid(call.cards[call.card(device)?].number))
     }
     fn cuDeviceGetLuid(_) { Err(Code::NOT_SUPPORTED) }
     fn cuDeviceTotalMem_v2(call, bytes: Out<u64>, device: i32) {

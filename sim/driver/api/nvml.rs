@@ -33,13 +33,13 @@ export! { Needs::Nothing, status;
         index.set(card(call, device)? as u32)
     }
     fn nvmlDeviceGetName(call, device: Device, text: Out<u8>, capacity: i32) {
-        text.set_text(&call.settings.name_of(card(call, device)?), capacity)
+        text.set_text(&call.settings.name_of(number(call, device)?), capacity)
     }
     fn nvmlDeviceGetUUID(call, device: Device, text: Out<u8>, capacity: i32) {
-        text.set_text(&Settings::uuid_text(card(call, device)?), capacity)
+        text.set_text(&Settings::uuid_text(number(call, device)?), capacity)
     }
     fn nvmlDeviceGetCudaComputeCapability(call, device: Device, major: Out<u32>, minor: Out<u32>) {
-        let capability = call.settings.capability_of(card(call, device)?);
+        let capability = call.settings.capability_of(number(call, device)?);
         major.set(capability / 10).and(minor.set(capability % 10))
     }
     fn nvmlDeviceGetMemoryInfo(call, device: Device, memory: Out<[u64; 3]>) {
@@ -54,6 +54,10 @@ export! { Needs::Nothing, status;
 
 fn card(call: &Call, device: Device) -> Result<usize> {
     call.card((device as i32).wrapping_sub(1))
+}
+
+fn number(call: &Call, device: Device) -> Result<usize> {
+    Ok(call.cards[card(call, device)?].number)
 }
 
 fn total_free_and_used(call: &mut Call, device: Device) -> Result<[u64; 3]> {

@@ -3,7 +3,7 @@
 use super::Driver;
 use super::calls::Step;
 use crate::protocol::sharing::Sharing;
-use crate::protocol::{Code, MIB, Quirk};
+use crate::protocol::{Code, MIB, Quirk, Settings};
 use crate::support::table::Handle;
 use crate::{Result, require, valid};
 
@@ -12,6 +12,8 @@ pub const GRANULARITY: u64 = 2 * MIB;
 
 #[derive(Default)]
 pub struct Card {
+    /// Its number on the machine, which is not its ordinal if some cards are hidden.
+    pub number: usize,
     pub total: u64,
     /// What this process has taken.
     pub used: u64,
@@ -31,8 +33,9 @@ pub struct Card {
 }
 
 impl Card {
-    pub fn new(total: u64, pool: Handle) -> Self {
+    pub fn new(number: usize, total: u64, pool: Handle) -> Self {
         Self {
+            number,
             total,
             default_pool: pool,
             current_pool: pool,
@@ -43,6 +46,18 @@ impl Card {
     fn free_beside(&self, others: u64) -> u64 {
         (self.total - self.used).saturating_sub(self.foreign.saturating_add(others))
     }
+}
+
+/// The numbers of the cards that a process of a shared run sees. As on a real driver, the list ends
+/// at the first that is not there.
+pub fn visible(settings: &Settings) -> Vec<usize> {
+    let count = settings.cards.len();
+    let chosen = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let Some(chosen) = chosen.filter(|_| settings.sharing().is_some()) else {
+        return (0..count).collect();
+    };
+    let number = |text: &str| text.trim().parse().ok().filter(|&number| number < count);
+    chosen.split(',').map_while(number).take(count).collect()
 }
 
 /// Rounds up. A size too large for that stays too large for any card.
@@ -73,7 +88,7 @@ impl Driver {
     }
 
     pub(super) fn out_of_memory(&mut self, card: usize, bytes: u64) -> Code {
-        self.journal.refuse(card, bytes);
+        self.journal.refuse(self.cards[card].number, bytes);
         Code::OUT_OF_MEMORY
     }
 
@@ -83,7 +98,7 @@ impl Driver {
             .sharing
             .as_mut()
             .and_then(|sharing| sharing.turn().ok());
-        let others = turn.and_then(|turn| turn.held_by_others(card).ok());
+        let others = turn.and_then(|turn| turn.held_by_others(self.cards[card].number).ok());
         self.cards[card].free_beside(others.unwrap_or(0))
     }
 
@@ -95,7 +110,7 @@ impl Driver {
             .and_then(|sharing| sharing.turn().ok());
         let others = turn
             .as_ref()
-            .and_then(|turn| turn.held_by_others(card).ok());
+            .and_then(|turn| turn.held_by_others(self.cards[card].number).ok());
         let (own, others) = (&mut self.cards[card], others.unwrap_or(0));
         if bytes > own.free_beside(others) {
             drop(turn);
@@ -105,10 +120,10 @@ impl Driver {
         own.peak = own.peak.max(own.used);
         if own.used + others > own.shared_peak {
             own.shared_peak = own.used + others;
-            self.journal.peak(card, own.shared_peak);
+            self.journal.peak(own.number, own.shared_peak);
         }
         if let Some(turn) = &mut turn {
-            let _ = turn.publish(self.cards.iter().map(|card| card.used));
+            let _ = turn.publish(self.cards.iter().map(|card| (card.number, card.used)));
         }
         Ok(())
     }
@@ -116,7 +131,7 @@ impl Driver {
     pub(super) fn refund(&mut self, card: usize, bytes: u64) {
         self.cards[card].used -= bytes;
         if let Some(Ok(mut turn)) = self.sharing.as_mut().map(Sharing::turn) {
-            let _ = turn.publish(self.cards.iter().map(|card| card.used));
+            let _ = turn.publish(self.cards.iter().map(|card| (card.number, card.used)));
         }
     }
 
@@ -143,7 +158,7 @@ impl Driver {
     pub fn attribute(&self, attribute: u32, device: i32) -> Result<i32> {
         let card = self.card(device)?;
         valid((1..=162).contains(&attribute))?;
-        let capability = self.settings.capability_of(card) as i32;
+        let capability = self.settings.capability_of(self.cards[card].number) as i32;
         let virtual_memory = !self.has(Quirk::NoVirtualMemory);
         Ok(match attribute {
             1..=3 => 1024,         // threads in a block, and its first two sides

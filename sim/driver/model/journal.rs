@@ -97,7 +97,8 @@ impl Journal {
     }
 
     fn add_refusal(&mut self, request: Option<(usize, u64)>, pending: Option<u64>) {
-        // The thread has gone on, so its earlier one stands. Those after one that stands say no more.
+        // The thread has gone on, so its earlier refusal can no longer be withdrawn. Once one is final,
+        // later ones need not be kept.
         for earlier in &mut self.refusals {
             earlier.pending.take_if(|thread| *thread == thread::id());
         }
@@ -132,8 +133,8 @@ impl Driver {
             "{id}\tunknown-launches\t{}\n",
             self.journal.unknown_launches
         );
-        for (ordinal, card) in self.cards.iter().enumerate() {
-            let _ = writeln!(lines, "{id}\tpeak\t{ordinal}\t{}", card.peak);
+        for card in &self.cards {
+            let _ = writeln!(lines, "{id}\tpeak\t{}\t{}", card.number, card.peak);
         }
         for (name, count) in self.calls.counts() {
             let _ = writeln!(lines, "{id}\tcalls\t{name}\t{count}");

@@ -81,9 +81,16 @@ pub struct Driver {
 impl Driver {
     pub fn new(settings: Settings) -> Self {
         let mut pools = Table::new(1);
-        let cards = settings.cards.iter().enumerate();
-        let cards =
-            cards.map(|(card, &total)| card::Card::new(total, pools.insert(pool::Pool::new(card))));
+        let cards = card::visible(&settings)
+            .into_iter()
+            .enumerate()
+            .map(|(card, number)| {
+                card::Card::new(
+                    number,
+                    settings.cards[number],
+                    pools.insert(pool::Pool::new(card)),
+                )
+            });
         Self {
             initialised: false,
             faulted: false,

@@ -12,6 +12,8 @@ pub use model::Model;
 pub use rule::Rule;
 pub use settings::{Quirk, Settings, Work};
 
+const MAX_CARDS: usize = 64;
+
 /// One mebibyte, in bytes.
 pub const MIB: u64 = 1 << 20;
 /// One gibibyte, in bytes.

@@ -82,7 +82,7 @@ impl Default for Settings {
 
 impl Settings {
     /// The most cards that can be simulated.
-    pub const MAX_CARDS: usize = 64;
+    pub const MAX_CARDS: usize = super::MAX_CARDS;
     /// The release that the driver says it is.
     pub const DRIVER_RELEASE: &str = "580.00";
 

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use super::MAX_CARDS;
+
 /// Whoever has locked this file in the folder may read and write the others.
 const TURN: &str = "turn";
 
@@ -67,9 +69,9 @@ impl Turn<'_> {
         Ok(sum)
     }
 
-    /// Says what this process holds on each card.
+    /// Says what this process holds on each card, by its number.
     #[allow(dead_code, reason = "only the driver holds memory")]
-    pub fn publish(&mut self, held: impl Iterator<Item = u64>) -> io::Result<()> {
+    pub fn publish(&mut self, held: impl Iterator<Item = (usize, u64)>) -> io::Result<()> {
         let Sharing { folder, own } = &mut *self.sharing;
         let (_, file) = match own {
             Some(own) => own,
@@ -82,8 +84,10 @@ impl Turn<'_> {
                 own.insert((folder.join(name), file))
             }
         };
+        let mut all = [[0; 8]; MAX_CARDS];
+        held.for_each(|(card, bytes)| all[card] = bytes.to_ne_bytes());
         file.rewind()?;
-        file.write_all(&Vec::from_iter(held.flat_map(u64::to_ne_bytes)))
+        file.write_all(all.as_flattened())
     }
 }
 

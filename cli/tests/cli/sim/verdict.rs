@@ -221,3 +221,27 @@ fn bad_input_is_named_and_nothing_is_run() {
     let run = Run::of(&mut tallow(["sim", "--", "no-such-program"])).expect_status(2);
     assert!(run.stderr.contains("cannot run `no-such-program`"));
 }
+
+#[test]
+fn workers_that_are_each_given_a_card_do_not_share_one() {
+    let script = "hold 6016; CUDA_VISIBLE_DEVICES=1 ./program allocate 4096; kill $!";
+    let (_, report) = run_script("--gpu 8GiB --gpu 8GiB", script);
+    assert_eq!(report["outcome"], "fits");
+    assert_eq!(report["peak_bytes"], json!([6016 * MIB, 4096 * MIB]));
+}
+
+#[test]
+fn a_process_in_the_background_counts() {
+    let script = "(sleep 0.3; ./program allocate 2048) &";
+    let (_, report) = run_script("--gpu 1GiB", script);
+    assert_eq!(report["outcome"], "out_of_memory");
+}
+
+#[test]
+fn a_program_that_ignores_ctrl_c_is_ended_all_the_same() {
+    let (_, report) = run_script("", "trap '' INT; hold 64; kill -INT $PPID; sleep 600");
+    assert_eq!(
+        (&report["stopped"], &report["exit_code"]),
+        (&json!(true), &Value::Null)
+    );
+}
