@@ -100,7 +100,7 @@ fn a_tight_budget_is_kept_at_any_length_and_gives_the_same_gradients() -> Result
 fn nothing_is_recomputed_or_split_once_all_is_known_to_fit() -> Result<()> {
     let model = Model::new()?;
     let mut trainer = model.trainer(1000 * MIB)?;
-    assert_eq!(model.step(&mut trainer, 130)?.0.parts, [1, ITEMS - 1]);
+    assert_eq!(model.step(&mut trainer, 130)?.0.parts, [1, 2, 3]);
     let (step, _) = model.step(&mut trainer, 130)?;
     assert_eq!((step.parts, step.recomputed), (vec![ITEMS], 0));
     Ok(())

@@ -214,3 +214,35 @@ fn the_variables_before_a_fused_operation_are_named() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_mask_hides_no_change_and_is_none_itself() -> Result<()> {
+    let masked = [f32::MIN, f32::MIN, f32::NEG_INFINITY, f32::NAN];
+    for (second, is_same) in [(1.0, true), (2.0, false), (f32::NAN, false)] {
+        let (zeros, mut tape) = (Var::zeros(5, DType::F32, &Device::Cpu)?, Tape::new());
+        let result = tape.checkpoint(&zeros, |x| {
+            let last = if is_replaying() { second } else { 1.0 };
+            x + Tensor::from_iter(masked.into_iter().chain([last]), x.device())?
+        })?;
+        assert_eq!(tape.backward(&result.sum_all()?).is_ok(), is_same);
+    }
+    Ok(())
+}
+
+#[test]
+fn scaling_a_loss_in_chunks_keeps_gradients_that_16_bits_would_lose() -> Result<()> {
+    // Each token's gradient by the second logit is about 6e-6, and a 1,024th of that is 0 in F16.
+    let logits =
+        Var::from_tensor(&Tensor::new(&[0f32, -12.0], &Device::Cpu)?.to_dtype(DType::F16)?)?;
+    let (states, mut tape) = (
+        Tensor::ones((1024, 1), DType::F16, &Device::Cpu)?,
+        Tape::new(),
+    );
+    let targets = Tensor::zeros(1024, DType::U32, &Device::Cpu)?;
+    let head = |rows: &Tensor| rows.broadcast_mul(&logits);
+    let loss = tape.cross_entropy(&states, head, &targets, None, 64)?;
+    let gradients = tape.backward(&(loss * 1e5)?)?;
+    let found = values(&gradients.get(&logits).unwrap().to_dtype(DType::F32)?)[1];
+    assert!((found - 0.614).abs() < 0.02, "{found}");
+    Ok(())
+}

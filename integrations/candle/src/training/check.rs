@@ -4,6 +4,10 @@ use candle_core::{DType, Result, Tensor};
 
 /// A card may add in another order each time, which moves a result by about this many roundings.
 const ROUNDINGS: f32 = 8.0;
+/// Larger values that stay the same are taken for a mask, whose size would hide every difference.
+const MASK: f32 = 1e4;
+/// What a difference counts for at most, and if it is not a number.
+const HUGE: f32 = 1e25;
 
 /// It stays on the device until it is [read](Self::differs), since reading waits for the device.
 pub(super) struct Comparison {
@@ -27,15 +31,20 @@ impl Comparison {
         };
         let [first, second] = [first, second].map(|one| one.detach().to_dtype(DType::F32));
         let (first, second) = (first?, second?);
-        // Masks hold infinities, which would hide every difference.
-        let finite_sum = |values: Tensor| {
-            let magnitudes = values.abs()?;
-            let is_finite = magnitudes.lt(f32::INFINITY)?;
-            is_finite
-                .where_cond(&magnitudes, &magnitudes.zeros_like()?)?
-                .sum_all()
-        };
-        let sums = Tensor::stack(&[finite_sum((&first - second)?)?, finite_sum(first)?], 0)?;
+        let is_either_a_number = first.eq(&first)?.maximum(&second.eq(&second)?)?;
+        let differs = first.ne(&second)?.minimum(&is_either_a_number)?;
+        let (size, distance) = (first.abs()?, (&first - second)?.abs()?);
+        let (zeros, huge) = (
+            size.zeros_like()?,
+            Tensor::full(HUGE, size.shape(), size.device())?,
+        );
+        let distance = distance.lt(HUGE)?.where_cond(&distance, &huge)?;
+        let counts = differs.maximum(&size.lt(MASK)?)?.minimum(&size.lt(HUGE)?)?;
+        let sums = [
+            differs.where_cond(&distance, &zeros)?.sum_all()?,
+            counts.where_cond(&size, &zeros)?.sum_all()?,
+        ];
+        let sums = Tensor::stack(&sums, 0)?;
         Ok(Some(Self { sums, tolerance }))
     }
 

@@ -31,7 +31,7 @@ pub(super) struct Run {
 
 #[derive(Debug)]
 pub(super) struct Findings {
-    /// The peak of each segment that was recomputed, which is at most what keeping it would add.
+    /// The peak of each segment that was recomputed, which is at least what keeping it would add.
     pub(super) segments: Vec<(Name, u64)>,
     /// The bytes of the checkpoints that left the device.
     pub(super) spilled: u64,
@@ -51,6 +51,10 @@ impl Evidence {
         (self.0).retain(|old| (old.split, old.length) != (run.split, run.length));
         self.0.truncate(REMEMBERED_RUNS - 1);
         self.0.push_front(run);
+    }
+
+    pub(super) fn largest_batch(&self) -> usize {
+        self.0.iter().map(|run| run.split.batch).max().unwrap_or(1)
     }
 
     /// As many of `items` as are sure to fit in `room`, and then as little spilling and recomputing.

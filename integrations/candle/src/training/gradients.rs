@@ -11,7 +11,7 @@ use candle_core::{Result, Tensor, Var};
 /// let mut whole = tallow_candle::Accumulator::new();
 /// for batch in [&[1f32, 2.][..], &[6.]] {
 ///     let loss = Tensor::new(batch, &Device::Cpu)?.broadcast_mul(&weight)?.mean_all()?;
-///     whole.add(loss.backward()?, batch.len())?;
+///     whole.add(tallow_candle::Tape::new().backward(&loss)?, batch.len())?;
 /// }
 /// assert_eq!(whole.finish().get(&weight).unwrap().to_scalar::<f32>()?, 3.);
 /// # Ok::<(), candle_core::Error>(())
@@ -30,7 +30,8 @@ impl Accumulator {
     }
 
     /// Adds the gradients of a loss that is the mean over `count` items, such as the tokens that are
-    /// not padding.
+    /// not padding. Take them from a [tape](crate::Tape), even an empty one: candle's own `backward`
+    /// also gives those by each batch's constants, which would pile up here.
     ///
     /// # Errors
     /// If candle cannot add them.

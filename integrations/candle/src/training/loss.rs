@@ -36,16 +36,17 @@ impl Tape<'_> {
         };
         let targets = counts.where_cond(&targets, &targets.zeros_like()?)?;
         let counts = counts.to_dtype(DType::F32)?;
-        let weights = counts.broadcast_div(&counts.sum_all()?.maximum(1f32)?)?;
 
-        self.sum_in_chunks(&states, rows, |states, range| {
+        let sum = self.sum_in_chunks(&states, rows, |states, range| {
             let part = |all: &Tensor| all.narrow(0, range.start, range.len())?.unsqueeze(1);
             let logits = head(states)?.to_dtype(DType::F32)?;
             // Any shift gives the same loss, so no gradient need flow through this one.
             let logits = logits.broadcast_sub(&logits.detach().max_keepdim(1)?)?;
             let all = logits.exp()?.sum_keepdim(1)?.log()?;
-            ((all - logits.gather(&part(&targets)?, 1)?)? * part(&weights)?)?.sum_all()
-        })
+            ((all - logits.gather(&part(&targets)?, 1)?)? * part(&counts)?)?.sum_all()
+        })?;
+        // Last, or the gradients by the logits would be too small for 16 bits.
+        sum / counts.sum_all()?.maximum(1f32)?
     }
 
     /// The sum of `loss` over chunks of `rows` rows of `input`. It is given each chunk with its range.

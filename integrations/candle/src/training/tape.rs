@@ -217,7 +217,16 @@ impl<'a> Tape<'a> {
                     let Some(factor) = result.take_gradient() else {
                         continue;
                     };
-                    let times = |one: Tensor| one.broadcast_mul(&factor.to_dtype(one.dtype())?);
+                    let times = |one: Tensor| {
+                        // The factor may be out of the range of 16 bits.
+                        let wide = if one.dtype() == DType::F64 {
+                            DType::F64
+                        } else {
+                            DType::F32
+                        };
+                        let product = one.to_dtype(wide)?.broadcast_mul(&factor.to_dtype(wide)?);
+                        product?.to_dtype(one.dtype())
+                    };
                     scale(&mut gradients, times)?;
                     sum.extend(gradients)?;
                     if let Some((input, gradient)) = input {

@@ -114,7 +114,13 @@ impl Trainer {
         while done < items {
             let before = self.allocated();
             let room = (self.budget - self.budget / SPARE_SHARE).saturating_sub(before);
-            let split = self.evidence.split(items - done, length, room);
+            // The CPU's small blocks are not measured, and in a larger batch they are not small.
+            let most = if self.device.is_cpu() {
+                2 * self.evidence.largest_batch()
+            } else {
+                items
+            };
+            let split = self.evidence.split(most.min(items - done), length, room);
             let batch = split.batch;
             let (outcome, usage) = self.device.measure(|| {
                 let rationing = Rationing::new(&self.device, split, Tiers::new(&self.tiers));
