@@ -2,7 +2,7 @@
 
 use super::Driver;
 use super::calls::Step;
-use crate::protocol::sharing::Sharing;
+use crate::protocol::sharing::{Sharing, Turn};
 use crate::protocol::{Code, MIB, Quirk, Settings};
 use crate::support::table::Handle;
 use crate::{Result, require, valid};
@@ -43,6 +43,11 @@ impl Card {
         }
     }
 
+    fn held_by_others(&self, turn: Option<&Turn<'_>>) -> u64 {
+        let held = turn.and_then(|turn| turn.held_by_others(self.number).ok());
+        held.unwrap_or(0)
+    }
+
     fn free_beside(&self, others: u64) -> u64 {
         (self.total - self.used).saturating_sub(self.foreign.saturating_add(others))
     }
@@ -58,6 +63,17 @@ pub fn visible(settings: &Settings) -> Vec<usize> {
     };
     let number = |text: &str| text.trim().parse().ok().filter(|&number| number < count);
     chosen.split(',').map_while(number).take(count).collect()
+}
+
+/// A process that outlives its run finds no files to share by, and has the cards to itself.
+fn take_turn(sharing: &mut Option<Sharing>) -> Option<Turn<'_>> {
+    sharing.as_mut()?.turn().ok()
+}
+
+fn publish(turn: Option<Turn<'_>>, cards: &[Card]) {
+    if let Some(mut turn) = turn {
+        let _ = turn.publish(cards.iter().map(|card| (card.number, card.used)));
+    }
 }
 
 /// Rounds up. A size too large for that stays too large for any card.
@@ -94,24 +110,13 @@ impl Driver {
 
     /// What no process has taken.
     pub fn free_bytes(&mut self, card: usize) -> u64 {
-        let turn = self
-            .sharing
-            .as_mut()
-            .and_then(|sharing| sharing.turn().ok());
-        let others = turn.and_then(|turn| turn.held_by_others(self.cards[card].number).ok());
-        self.cards[card].free_beside(others.unwrap_or(0))
+        let (card, turn) = (&self.cards[card], take_turn(&mut self.sharing));
+        card.free_beside(card.held_by_others(turn.as_ref()))
     }
 
-    /// A process that outlives its run finds no files to share by, and has the cards to itself.
     pub(super) fn charge(&mut self, card: usize, bytes: u64) -> Result {
-        let mut turn = self
-            .sharing
-            .as_mut()
-            .and_then(|sharing| sharing.turn().ok());
-        let others = turn
-            .as_ref()
-            .and_then(|turn| turn.held_by_others(self.cards[card].number).ok());
-        let (own, others) = (&mut self.cards[card], others.unwrap_or(0));
+        let (own, turn) = (&mut self.cards[card], take_turn(&mut self.sharing));
+        let others = own.held_by_others(turn.as_ref());
         if bytes > own.free_beside(others) {
             drop(turn);
             return Err(self.out_of_memory(card, bytes));
@@ -122,17 +127,13 @@ impl Driver {
             own.shared_peak = own.used + others;
             self.journal.peak(own.number, own.shared_peak);
         }
-        if let Some(turn) = &mut turn {
-            let _ = turn.publish(self.cards.iter().map(|card| (card.number, card.used)));
-        }
+        publish(turn, &self.cards);
         Ok(())
     }
 
     pub(super) fn refund(&mut self, card: usize, bytes: u64) {
         self.cards[card].used -= bytes;
-        if let Some(Ok(mut turn)) = self.sharing.as_mut().map(Sharing::turn) {
-            let _ = turn.publish(self.cards.iter().map(|card| (card.number, card.used)));
-        }
+        publish(take_turn(&mut self.sharing), &self.cards);
     }
 
     /// Changes the size of something that the driver maps for itself, priced as one page.
