@@ -1,5 +1,9 @@
 //! What a framework must supply to get a [`Device`](crate::Device).
 
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
 use crate::{Error, Location};
 
 /// Translates between tallow and one framework. It is a name for that framework, and has no value.
@@ -33,6 +37,18 @@ pub trait Adapter: 'static {
     /// The handle of the CUDA stream that `device` allocates on, if the framework tells.
     fn stream(_device: &Self::Device) -> Option<usize> {
         None
+    }
+
+    /// The same stream as cudarc has it, if the framework's tensors are slices of tallow's cudarc.
+    /// tallow can then tell when a [layer](crate::Layers) is used out of turn.
+    fn cudarc_stream(_device: &Self::Device) -> Option<Arc<CudaStream>> {
+        None
+    }
+
+    /// Whether each tensor is an allocation of its own. If not, no [layer](crate::Layers) can leave
+    /// the card, since its memory holds other tensors too.
+    fn allocates_each_tensor(_device: &Self::Device) -> bool {
+        true
     }
 
     /// Makes the framework pass on the allocations and frees that it has put off, and returns when

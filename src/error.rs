@@ -96,6 +96,47 @@ pub enum Error {
     /// The host could not allocate this many bytes.
     #[error("the host cannot spare {}", crate::Bytes(*.0))]
     HostMemory(u64),
+    /// A model does not fit, and its budget is too small for two layers to take turns.
+    #[error(
+        "the layers need at least {} of the card, and their budget is {}",
+        crate::Bytes(*.needed),
+        crate::Bytes(*.budget)
+    )]
+    #[non_exhaustive]
+    BudgetTooSmall {
+        /// The bytes of the two largest layers, in whole pages.
+        needed: u64,
+        /// What the layers may have.
+        budget: u64,
+    },
+    /// The layers that do not fit the card do not fit the host either.
+    #[error(
+        "the layers that stream need about {} of host memory, and {} can be had",
+        crate::Bytes(*.needed),
+        crate::Bytes(*.available)
+    )]
+    #[non_exhaustive]
+    HostTooSmall {
+        /// Their bytes, if the layers that are not loaded yet are like those that are.
+        needed: u64,
+        /// What the host has for them.
+        available: u64,
+    },
+    /// A layer has to stream, and cannot. Holds the reason.
+    #[error("a layer cannot stream: {0}")]
+    CannotStream(&'static str),
+    /// A layer was entered during the turn of this one.
+    #[error("layer {0} still has its turn: drop that before entering another layer")]
+    LayerInUse(usize),
+    /// There is no layer with this index.
+    #[error("there is no layer {index}: the model has {count}")]
+    #[non_exhaustive]
+    NoLayer {
+        /// The index asked for.
+        index: usize,
+        /// How many layers there are.
+        count: usize,
+    },
     /// The device's memory is not tallow's: it is disabled, or the device is not a CUDA one.
     #[error("tallow does not manage the memory of {0}")]
     NotManaged(Location),

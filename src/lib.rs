@@ -30,6 +30,7 @@ mod safeguard;
 mod shim;
 mod size;
 mod sync;
+mod weights;
 
 pub use adapter::{Adapter, ByOrdinal, StreamAdapter};
 pub use arena::{FixedArena, Region};
@@ -49,6 +50,7 @@ pub use install::{check, install};
 pub use location::Location;
 pub use report::{Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace};
 pub use size::{Bytes, Size, SizeError, parse_size};
+pub use weights::{Layers, Loader, Turn};
 
 /// What tallow's macros, its other packages and its tests need. It may change in any release.
 #[doc(hidden)]

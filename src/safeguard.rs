@@ -23,6 +23,10 @@ pub(crate) enum Safeguard {
     GraphLifetime,
     /// A new peer gets access to the mappings that there are already.
     EarlierMappings,
+    /// A layer that streams is used only behind its copy.
+    CopyBeforeTurn,
+    /// A slot is filled only behind the last use of the layer that it held.
+    TurnBeforeCopy,
 }
 
 impl Safeguard {

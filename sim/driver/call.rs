@@ -168,6 +168,7 @@ impl Call {
 
     /// Waits for `work` in a call that does not promise to, so the host learns nothing.
     pub fn stall(&mut self, work: &Clock) -> Result {
+        self.calls.host_waits += 1;
         if let Some(time) = self.pace.remaining(work) {
             self.unlocked(|| std::thread::sleep(time));
         }

@@ -251,6 +251,16 @@ impl Sim {
         self.ask(Request::LaunchesAreOver, 0, 0) == 1
     }
 
+    /// How many calls have waited for work, whether or not any was pending.
+    pub fn host_waits(self) -> u64 {
+        self.ask(Request::HostWaits, 0, 0)
+    }
+
+    /// The bytes of all copies from the host to a card that have been queued.
+    pub fn bytes_uploaded(self) -> u64 {
+        self.ask(Request::BytesUploaded, 0, 0)
+    }
+
     /// What the memory calls so far would cost by published H100 figures, page by page.
     pub fn driver_time(self) -> Duration {
         Duration::from_nanos(self.ask(Request::DriverNanoseconds, 0, 0))

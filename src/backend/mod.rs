@@ -81,6 +81,11 @@ pub(crate) trait Memory {
     /// Makes new mappings usable. `range` must consist of whole mappings.
     fn grant(&self, range: Range<u64>) -> Outcome;
 
+    /// Like [`Self::grant`], but a write there faults.
+    fn grant_reading(&self, _range: Range<u64>) -> Outcome {
+        Err(Status::NOT_SUPPORTED)
+    }
+
     /// `range` must be one mapping that no queued work uses: this does not wait.
     fn unmap(&self, range: Range<u64>) -> Outcome;
 
@@ -142,6 +147,11 @@ pub(crate) trait Stream: Send + Sync {
 
     /// The id of its context, if a wait for that context waits for it too.
     fn context(&self) -> Option<u64> {
+        None
+    }
+
+    /// What the program calls it.
+    fn handle(&self) -> Option<usize> {
         None
     }
 

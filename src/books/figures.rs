@@ -31,6 +31,14 @@ pub(crate) enum Entry {
         bytes: u64,
     },
     FreedAsleep,
+    /// A change in the numbers of layers.
+    Layers {
+        resident: i64,
+        streaming: i64,
+    },
+    Streamed {
+        bytes: u64,
+    },
     /// A block that the driver serves while tallow only observes.
     ObservedAllocation(Block),
     ObservedFree(Block),
@@ -51,6 +59,9 @@ pub(crate) struct Figures {
     bytes_missed: u64,
     longest_miss: Duration,
     failures: u64,
+    layers_resident: i64,
+    layers_streaming: i64,
+    bytes_streamed: u64,
     /// The part of the totals that is in no lane.
     other_totals: Totals,
     observed: Levels,
@@ -88,6 +99,9 @@ impl Figures {
             bytes_allocated: self.totals.bytes_allocated,
             frees: self.totals.frees,
             failures: self.failures,
+            layers_resident: self.layers_resident as u64,
+            layers_streaming: self.layers_streaming as u64,
+            bytes_streamed: self.bytes_streamed,
             reuse: Reuse {
                 hits: self.totals.allocations - self.reuse.misses,
                 bytes_reused: self.totals.bytes_allocated.wrapping_sub(self.bytes_missed),
@@ -120,6 +134,14 @@ impl Figures {
             Entry::Failure => self.failures += 1,
             Entry::Woken { bytes } => self.bytes_missed = self.bytes_missed.wrapping_add(bytes),
             Entry::FreedAsleep => self.other_totals.frees += 1,
+            Entry::Layers {
+                resident,
+                streaming,
+            } => {
+                self.layers_resident += resident;
+                self.layers_streaming += streaming;
+            }
+            Entry::Streamed { bytes } => self.bytes_streamed += bytes,
             Entry::ObservedAllocation(block) => {
                 self.enter(Entry::Miss { bytes: block.size });
                 self.keep_totals(Totals {

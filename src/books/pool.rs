@@ -1,7 +1,7 @@
 //! The identity and settings of a pool. Its figures are in the ledger, its memory in its lanes.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Pool {
     id: u64,
@@ -11,6 +11,8 @@ pub(crate) struct Pool {
     release_threshold: AtomicU64,
     /// Nothing more will be allocated from it, so its idle pages are of no use to it.
     retired: AtomicBool,
+    /// The pool of host pages that takes whatever passes its limit.
+    excess: OnceLock<Arc<Pool>>,
 }
 
 impl Pool {
@@ -32,6 +34,7 @@ impl Pool {
             limit: AtomicU64::new(u64::MAX),
             release_threshold: AtomicU64::new(u64::MAX),
             retired: AtomicBool::new(false),
+            excess: OnceLock::new(),
         })
     }
 
@@ -72,6 +75,15 @@ impl Pool {
             true => Some(0),
             false => Some(self.release_threshold()).filter(|&bytes| bytes != u64::MAX),
         }
+    }
+
+    pub(crate) fn excess(&self) -> Option<&Arc<Pool>> {
+        self.excess.get()
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn send_excess_to(&self, on_host: &Arc<Pool>) {
+        self.excess.get_or_init(|| Arc::clone(on_host));
     }
 
     pub(crate) fn is_retired(&self) -> bool {

@@ -66,6 +66,12 @@ pub struct Stats {
     /// The bytes of live blocks that overflowed to host memory, which no other figure counts.
     /// They belong to no pool.
     pub overflow: Gauge,
+    /// How many of the program's [`Layers`](crate::Layers) stay on the card.
+    pub layers_resident: u64,
+    /// How many are brought to it for each use. Their bytes count as asleep.
+    pub layers_streaming: u64,
+    /// The bytes that were copied to the card for those so far.
+    pub bytes_streamed: u64,
     /// Blocks handed out so far.
     pub allocations: u64,
     /// The bytes of those blocks.
@@ -165,6 +171,14 @@ impl fmt::Display for Stats {
         }
         if self.asleep > 0 {
             write!(f, "\n{:<10} {:>11}", "asleep", Bytes(self.asleep))?;
+        }
+        let (resident, streaming) = (self.layers_resident, self.layers_streaming);
+        if resident + streaming > 0 {
+            let streamed = Bytes(self.bytes_streamed);
+            write!(
+                f,
+                "\nlayers resident: {resident}, streaming: {streaming}, streamed: {streamed}"
+            )?;
         }
         write!(f, "\n{}", self.reuse)
     }

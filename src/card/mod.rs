@@ -123,8 +123,8 @@ impl Card {
     }
 
     /// Only the first call counts.
-    pub(crate) fn overflow_to(&self, host: Card) {
-        self.overflow.get_or_init(|| Box::new(host));
+    pub(crate) fn overflow_to(&self, host: Card) -> &Card {
+        self.overflow.get_or_init(|| Box::new(host))
     }
 
     /// This card, and the one that it overflows to.
@@ -148,7 +148,10 @@ impl Card {
                 Err(Failure::OutOfMemory) => None,
                 result => Some(result),
             };
-            let result = self.retry(pool, bytes, climb);
+            let result = match pool.excess() {
+                Some(_) => climb(),
+                None => self.retry(pool, bytes, climb),
+            };
             result.unwrap_or_else(|| self.allocate_overflow(lane, request))
         });
         if result == Err(Failure::OutOfMemory) {
@@ -193,17 +196,21 @@ impl Card {
         self.last_resort.retry(&self.supply, shortage, attempt)
     }
 
-    /// A block of host pages for the lane's stream. A pool's own limit still binds.
+    /// A block of host pages for the lane's stream. A pool's own limit still binds, unless the pool
+    /// has a place for its excess.
     fn allocate_overflow(&self, lane: &Lane, request: Request) -> Result<u64, Failure> {
-        let is_in_limit = || request.size() <= self.supply.left_in(lane.pool());
-        let host = self.overflow();
-        let host = host.filter(|_| !self.last_resort.is_probing() && is_in_limit());
+        let host = self.overflow().filter(|_| !self.last_resort.is_probing());
         let host = host.ok_or(Failure::OutOfMemory)?;
-        if host.stats(None).allocations == 0 {
-            let ordinal = self.ordinal;
-            log::warn!("GPU {ordinal} is full: new blocks overflow to host memory, which is slow");
+        let (excess, common) = (lane.pool().excess(), host.default_pool());
+        if excess.is_none() {
+            if request.size() > self.supply.left_in(lane.pool()).min(common.limit()) {
+                return Err(Failure::OutOfMemory);
+            } else if host.stats(Some(common)).allocations == 0 {
+                let gpu = self.ordinal;
+                log::warn!("GPU {gpu} is full: new blocks overflow to host memory, which is slow");
+            }
         }
-        let lane = host.lanes().open(host.default_pool(), &lane.stream());
+        let lane = host.lanes().open(excess.unwrap_or(common), &lane.stream());
         host.allocate(&lane, request).or(Err(Failure::OutOfMemory))
     }
 

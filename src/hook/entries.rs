@@ -181,13 +181,13 @@ macro_rules! __for_each_entry_point {
                 waits::on_stream(ptsz(stream), || original!(cuStreamSynchronize_ptsz(stream)));
             fn cuEventSynchronize(event: usize) = waits::on_event(|| original!(cuEventSynchronize(event)));
             fn cuMemcpyDtoHAsync_v2(host: *mut ::std::ffi::c_void, address: u64, bytes: usize, stream: usize) =
-                waits::read_back(plain(stream), || original!(cuMemcpyDtoHAsync_v2(host, address, bytes, stream)));
+                waits::read_back(address, plain(stream), || original!(cuMemcpyDtoHAsync_v2(host, address, bytes, stream)));
             fn cuMemcpyDtoHAsync_v2_ptsz(host: *mut ::std::ffi::c_void, address: u64, bytes: usize, stream: usize) =
-                waits::read_back(ptsz(stream), || original!(cuMemcpyDtoHAsync_v2_ptsz(host, address, bytes, stream)));
+                waits::read_back(address, ptsz(stream), || original!(cuMemcpyDtoHAsync_v2_ptsz(host, address, bytes, stream)));
             fn cuMemcpyDtoH_v2(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
-                waits::read_back(NamedStream::LEGACY, || original!(cuMemcpyDtoH_v2(host, address, bytes)));
+                waits::read_back(address, NamedStream::LEGACY, || original!(cuMemcpyDtoH_v2(host, address, bytes)));
             fn cuMemcpyDtoH_v2_ptds(host: *mut ::std::ffi::c_void, address: u64, bytes: usize) =
-                waits::read_back(NamedStream::PER_THREAD, || original!(cuMemcpyDtoH_v2_ptds(host, address, bytes)));
+                waits::read_back(address, NamedStream::PER_THREAD, || original!(cuMemcpyDtoH_v2_ptds(host, address, bytes)));
 
             fn cuEventCreate(event: *mut usize, flags: u32) =
                 write_to(event, || events::create(flags, || output(|out: *mut usize| with_room!(cuEventCreate(out, flags)))));

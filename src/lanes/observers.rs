@@ -33,6 +33,9 @@ pub(crate) trait Observer: Send + Sync {
     /// Mostly runs under a lock, so it must be brief and must not call the card.
     fn observe(&self, device: usize, pool: &Pool, event: &Event);
 
+    /// Follows [`Event::Allocated`] for a block that has its contents already.
+    fn note_filled(&self, _block: &Block) {}
+
     /// If not, it is only sure to be told of [`Event::OutOfMemory`], and hits do not pay for it.
     fn needs_every_event(&self) -> bool {
         true
@@ -84,6 +87,11 @@ impl Observers {
         for observer in list.iter() {
             observer.observe(self.device, pool, event);
         }
+    }
+
+    pub(crate) fn note_filled(&self, block: &Block) {
+        let list = Arc::clone(&self.list.read());
+        list.iter().for_each(|observer| observer.note_filled(block));
     }
 
     pub(super) fn freeze(&self) -> impl Sized {

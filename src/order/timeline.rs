@@ -136,6 +136,11 @@ impl Timeline {
         self.stream.as_ref()?.context()
     }
 
+    /// See [`Stream::handle`].
+    pub(crate) fn handle(&self) -> Option<usize> {
+        self.stream.as_ref()?.handle()
+    }
+
     /// Whether the driver orders its work behind the earlier work of `other` unasked.
     pub(crate) fn is_always_behind(&self, other: &Self) -> bool {
         use Ordering::{Blocking, Legacy};
@@ -156,6 +161,14 @@ impl Timeline {
     pub(crate) fn fence_after_free(&self) {
         self.note_thread();
         self.fence_in_call(true);
+    }
+
+    /// A fence behind all work queued so far, which ends no epoch. Only for the stream's own users.
+    pub(crate) fn own_fence(&self) -> Outcome<Arc<dyn Fence>> {
+        // So that the stream cannot be closed meanwhile.
+        let _marks = self.marks.lock();
+        let stream = self.stream.as_ref().ok_or(Status::NOT_READY)?;
+        stream.fence(FenceMode::InCall).ok_or(Status::NOT_READY)
     }
 
     /// Notes that the calling thread queues work on it.
@@ -272,7 +285,7 @@ impl Timeline {
     }
 
     /// Orders the stream's later work behind `fence`.
-    pub(super) fn wait_for(&self, fence: &dyn Fence) -> Outcome {
+    pub(crate) fn wait_for(&self, fence: &dyn Fence) -> Outcome {
         let stream = self.stream.as_ref().ok_or(Status::NOT_READY)?;
         stream.wait_for(fence)
     }

@@ -83,6 +83,37 @@ impl Mapper<'_> {
         self.map(pool, &row, || Ok(())).map(drop)
     }
 
+    /// Maps the pages whose homes make up `homes` once more, for reading, at kept addresses from
+    /// `start` on. The table does not follow these views, so the pages must stay in use until
+    /// [`Self::unmap_views`]. Each view is added to `views`, also if a later call fails.
+    pub(crate) fn map_views(
+        &mut self,
+        pool: &Pool,
+        homes: Range<u64>,
+        start: u64,
+        views: &mut Vec<Range<u64>>,
+    ) -> Outcome {
+        let (memory, mut end) = (self.memory()?, start);
+        let pages = self.table.mappings().above(homes.start);
+        for (home, _) in pages.take_while(|(home, _)| home.start < homes.end) {
+            let view = end..end + (home.end - home.start);
+            self.lanes.record(pool, [Entry::DriverCalls(1)]);
+            memory.map_again(self.table.handle(home.start), home.start, view.clone())?;
+            end = view.end;
+            views.push(view);
+        }
+        self.lanes.record(pool, [Entry::DriverCalls(1)]);
+        memory.grant_reading(start..end)
+    }
+
+    /// No work may use them. What fails is tried again at the next miss.
+    pub(crate) fn unmap_views(&mut self, pool: &Arc<Pool>, views: Vec<Range<u64>>) {
+        for view in views {
+            (self.table).add_garbage(Call::Unmap(view, Addresses::Kept), None, pool);
+        }
+        let _ = self.collect_garbage();
+    }
+
     fn make_calls(&self, row: &Row<'_>, progress: &mut Progress) -> Outcome {
         let memory = self.memory()?;
         // First, since this is the call that is likely to fail.

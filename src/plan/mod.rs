@@ -46,3 +46,4 @@ pub use planner::PlanError;
 #[cfg(feature = "spill")]
 pub use run::Run;
 pub use schedule::{Peaks, Plan, StagePlan, StepPlan, Tier};
+pub(crate) use sleep::HostStore;

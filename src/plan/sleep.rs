@@ -4,9 +4,10 @@
 
 use std::ops::Range;
 
+use crate::backend::Outcome;
 use crate::backend::cuda::capture::{self, Capturing};
 use crate::backend::cuda::{Link, Piece, Pinned};
-use crate::card::Store;
+use crate::card::{Card, Store};
 use crate::machine::{Machine, ThisMachine};
 use crate::runtime::Runtime;
 use crate::{Adapter, Device, Pool, SleepError};
@@ -84,7 +85,7 @@ impl<A: Adapter> Device<A> {
     }
 
     /// Puts `pool` to sleep once the device is at rest, with the store that `save` makes.
-    pub(super) fn sleep_with<S: Store + 'static>(
+    pub(crate) fn sleep_with<S: Store + 'static>(
         &self,
         pool: &Pool,
         save: impl FnOnce(Link, &[Range<u64>]) -> Result<S, SleepError>,
@@ -93,6 +94,12 @@ impl<A: Adapter> Device<A> {
         let Ok(card) = self.flushed_gpu() else {
             return Ok(());
         };
+        let link = Self::come_to_rest(card)?;
+        card.sleep(pool.inner(), |blocks| Ok(Box::new(save(link, blocks)?)))
+    }
+
+    /// Waits for all work on `card`.
+    pub(crate) fn come_to_rest(card: &'static Card) -> Result<Link, SleepError> {
         let runtime = Runtime::get()?;
         let link = Link {
             driver: runtime.driver(),
@@ -105,12 +112,12 @@ impl<A: Adapter> Device<A> {
         for context in runtime.contexts().on_device(card.ordinal() as i32) {
             context.synchronize()?;
         }
-        card.sleep(pool.inner(), |blocks| Ok(Box::new(save(link, blocks)?)))
+        Ok(link)
     }
 }
 
 /// Every block, end to end in one buffer.
-pub(super) struct HostStore {
+pub(crate) struct HostStore {
     link: Link,
     pieces: Vec<Piece>,
     buffer: Pinned,
@@ -120,7 +127,7 @@ impl HostStore {
     /// # Safety
     ///
     /// `blocks` must be mapped and unused, now and whenever they are loaded.
-    pub(super) unsafe fn save(
+    pub(crate) unsafe fn save(
         link: Link,
         blocks: &[Range<u64>],
         budget: u64,
@@ -145,6 +152,30 @@ impl HostStore {
             pieces,
             buffer,
         })
+    }
+
+    /// In the order of their addresses.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Range<u64>> {
+        let block = |piece: &Piece| piece.address..piece.address + piece.on_host.len() as u64;
+        self.pieces.iter().map(block)
+    }
+
+    /// Queues a copy of each block to the place that `target` gives for its address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Link::queue_upload`].
+    pub(crate) unsafe fn queue_upload(
+        &self,
+        target: impl Fn(u64) -> u64,
+        stream: usize,
+    ) -> Outcome {
+        let pieces = self.pieces.iter().map(|piece| Piece {
+            address: target(piece.address),
+            on_host: piece.on_host.clone(),
+        });
+        // SAFETY: the caller's contract.
+        unsafe { self.link.queue_upload(pieces, &self.buffer, stream) }
     }
 }
 

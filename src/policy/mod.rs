@@ -8,9 +8,11 @@ mod headroom;
 mod history;
 mod holes;
 mod planner;
+mod residency;
 pub(crate) mod sizes;
 pub(crate) mod tuning;
 mod view;
+mod walk;
 mod windows;
 
 pub(crate) use growth::{Budget, Situation};
@@ -18,4 +20,6 @@ pub(crate) use headroom::{QueryRate, Refill};
 pub(crate) use history::History;
 pub(crate) use holes::Holes;
 pub(crate) use planner::{Goal, Offer, PagePlan, plan};
+pub(crate) use residency::{Residency, room_for_temporaries};
 pub(crate) use view::{IdlePage, Spot, View};
+pub(crate) use walk::Walk;

@@ -55,6 +55,22 @@ pub(crate) fn pages_under(blocks: &[Range<u64>], granule: u64) -> Vec<(Range<u64
     pages
 }
 
+/// The rows of granules that `blocks`, in address order, touch.
+pub(crate) fn rows_under(
+    blocks: impl Iterator<Item = Range<u64>>,
+    granule: u64,
+) -> Vec<Range<u64>> {
+    let whole =
+        |Range { start, end }: Range<u64>| start - start % granule..end.next_multiple_of(granule);
+    let mut rows = Vec::from_iter(blocks.map(whole));
+    rows.dedup_by(|next, row| {
+        let touches = next.start <= row.end;
+        row.end = if touches { next.end } else { row.end };
+        touches
+    });
+    rows
+}
+
 /// How many bytes a stream may free before it is fenced, if its pool can still grow by `room`.
 pub(crate) fn bytes_per_fence(room: u64, is_default_beside_others: bool, granule: u64) -> u64 {
     let most = match is_default_beside_others {
@@ -73,6 +89,12 @@ mod tests {
         let idle = [8, 2, 4].map(|size| IdlePage::of_size(size, true));
         assert_eq!(pages_to_release(&idle, 7, Rounding::Up), [2, 1, 0]);
         assert_eq!(pages_to_release(&idle, 7, Rounding::Down), [2, 1]);
+    }
+
+    #[test]
+    fn blocks_on_the_same_or_the_next_granule_are_in_one_row() {
+        let rows = rows_under([12..15, 17..22, 35..38, 55..60].into_iter(), 10);
+        assert_eq!(rows, [10..40, 50..60]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //!
 //! A share is given by its divisor, so 64 means one sixty-fourth.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 const MIB: u64 = 1 << 20;
@@ -137,6 +138,16 @@ pub(crate) const POLL_INTERVAL: Duration = Duration::from_micros(200);
 pub(crate) const STALL: Duration = Duration::from_secs(5);
 /// How often a failed allocation is retried. A callback that always claims success must not hang it.
 pub(crate) const MAX_RETRIES: usize = 64;
+
+// Weights that do not fit
+
+/// One slot of the ring is in use while the other is filled. A third would only keep a layer off
+/// the card.
+pub(crate) const SLOTS: usize = 2;
+/// Weights leave this share of a card to temporaries and caches, unless the program says otherwise.
+pub(crate) const ROOM_SHARE: u64 = 8;
+/// But no less than cuBLAS and a short prompt need, and no more than a long context of a 7B model.
+pub(crate) const ROOM: RangeInclusive<u64> = 1024 * MIB..=4096 * MIB;
 
 // Peaks
 

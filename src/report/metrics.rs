@@ -76,6 +76,20 @@ pub(crate) fn publish(card: &Card, location: Location) {
         .set(value as f64);
     }
 
+    describe_gauge!("tallow_layers", "Layers that were loaded through tallow");
+    for (state, value) in [
+        ("resident", stats.layers_resident),
+        ("streaming", stats.layers_streaming),
+    ] {
+        let labels = [device[0].clone(), ("state", state.into())];
+        gauge!("tallow_layers", &labels).set(value as f64);
+    }
+    total(
+        "tallow_streamed_bytes_total",
+        stats.bytes_streamed,
+        "Bytes of layers that were copied to the card",
+    );
+
     let reuse = stats.reuse;
     total(
         "tallow_allocations_total",

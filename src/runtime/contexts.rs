@@ -23,7 +23,7 @@ impl Contexts {
         }
     }
 
-    pub(super) fn matching(&self, is_wanted: impl Fn(&Context) -> bool) -> Vec<Arc<Context>> {
+    pub(crate) fn matching(&self, is_wanted: impl Fn(&Context) -> bool) -> Vec<Arc<Context>> {
         let list = self.list.read();
         let wanted = list.iter().filter(|context| is_wanted(context));
         wanted.cloned().collect()

@@ -15,7 +15,7 @@ use crate::backend::{Backend, Outcome, Status};
 use crate::card::Card;
 use crate::config::CardSettings;
 use crate::lanes::Observer;
-use crate::{Config, Size};
+use crate::{Config, Size, machine};
 
 pub(crate) struct Gpus {
     driver: &'static Driver,
@@ -82,6 +82,11 @@ impl Gpus {
         &self.config
     }
 
+    /// `None` unless the driver is the simulated one, and wants to be told of blocks.
+    pub(crate) fn race_detector(&self) -> Option<RaceDetector> {
+        self.race_detector.filter(|detector| detector.is_watching())
+    }
+
     pub(crate) fn opened(&self, device: i32) -> Option<&Gpu> {
         self.slots.get(device as usize)?.get()
     }
@@ -128,9 +133,12 @@ impl Gpus {
             if self.config.observe_only {
                 card.supply().limit().set(u64::MAX);
             } else {
-                self.open_overflow(&card);
-                let detector = self.race_detector.iter();
-                detector.for_each(|one| card.with_overflow().for_each(|card| one.watch(card)));
+                self.race_detector.inspect(|detector| detector.watch(&card));
+                if self.config.overflow.of(card.properties().capacity) > 0
+                    && let Err(status) = self.open_overflow(&card)
+                {
+                    log::warn!("GPU {device} cannot overflow to host memory: {status}");
+                }
             }
             Ok(Gpu {
                 card,
@@ -176,18 +184,21 @@ impl Gpus {
         Ok(backend)
     }
 
-    fn open_overflow(&self, card: &Card) {
-        let ordinal = card.ordinal();
-        let bytes = self.config.overflow.of(card.properties().capacity);
-        if bytes == 0 {
-            return;
+    /// Opens the card's host pages when they are first asked for. The setting limits their default pool.
+    pub(crate) fn open_overflow<'a>(&self, card: &'a Card) -> Outcome<&'a Card> {
+        if let Some(host) = card.overflow() {
+            return Ok(host);
         }
-        match HostPages::open(self.driver, ordinal as i32, bytes) {
-            Ok(pages) => {
-                card.overflow_to(Card::new(ordinal, pages, self.settings_for_host_pages()))
-            }
-            Err(status) => log::warn!("GPU {ordinal} cannot overflow to host memory: {status}"),
-        }
+        let (ordinal, limit) = (
+            card.ordinal(),
+            self.config.overflow.of(card.properties().capacity),
+        );
+        let capacity = machine::host_total().unwrap_or(0).max(limit);
+        let pages = HostPages::open(self.driver, ordinal as i32, capacity)?;
+        let host = Card::new(ordinal, pages, self.settings_for_host_pages());
+        host.default_pool().set_limit(limit);
+        self.race_detector.inspect(|detector| detector.watch(&host));
+        Ok(card.overflow_to(host))
     }
 
     /// The limit and the headroom are meant for the GPU's own memory.

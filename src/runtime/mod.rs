@@ -25,6 +25,7 @@ pub(crate) mod scopes;
 mod simulator;
 mod streams;
 mod sweeper;
+mod turns;
 mod watched;
 
 use std::sync::Arc;
@@ -46,8 +47,10 @@ pub(crate) use gpus::{Gpu, Gpus};
 use graph_pool::GraphPool;
 pub(crate) use pinned::PinnedCard;
 use quarantine::Quarantine;
-use simulator::{LabelText, RaceDetector};
+use simulator::LabelText;
+pub(crate) use simulator::RaceDetector;
 use streams::Streams;
+pub(crate) use turns::{Gate, Turns};
 use watched::Generation;
 
 use crate::backend::cuda::{Driver, capture};
@@ -75,6 +78,7 @@ pub(crate) struct Runtime {
     arena_blocks: ArenaBlocks,
     graph_pool: GraphPool,
     quarantine: Quarantine,
+    turns: Turns,
     /// Set when tallow is installed.
     gpus: OnceCell<Gpus>,
 }
@@ -112,6 +116,7 @@ impl Runtime {
                 arena_blocks: ArenaBlocks::new(),
                 graph_pool: GraphPool::new(),
                 quarantine: Quarantine::new(),
+                turns: Turns::new(),
                 gpus: OnceCell::new(),
                 generation,
             }))
@@ -157,6 +162,10 @@ impl Runtime {
 
     pub(crate) fn streams(&self) -> &Streams {
         &self.streams
+    }
+
+    pub(crate) fn turns(&self) -> &Turns {
+        &self.turns
     }
 
     pub(crate) fn driver_blocks(&self) -> &DriverBlocks {

@@ -209,6 +209,17 @@ pub(crate) fn chosen_pool(device: usize) -> Option<Arc<OpenPool>> {
     chosen.ok()?
 }
 
+/// Each device for which this thread has chosen a pool, with the pool's id.
+pub(super) fn chosen_pools() -> Vec<(usize, u64)> {
+    let ids = |known: &mut Routes| {
+        let pools = known.pools.iter();
+        pools
+            .map(|(&device, open)| (device, open.pool().id()))
+            .collect()
+    };
+    update(ids).unwrap_or_default()
+}
+
 /// Chooses this thread's pool for `device`, and returns the earlier choice.
 pub(crate) fn choose_pool(device: usize, pool: Option<Arc<OpenPool>>) -> Option<Arc<OpenPool>> {
     update(|known| {

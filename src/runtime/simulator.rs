@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::backend::Status;
@@ -16,10 +17,11 @@ use crate::shim::driver_symbol;
 pub(crate) type LabelText = fn(u32) -> Option<Arc<str>>;
 
 #[derive(Clone, Copy)]
-pub(super) struct RaceDetector {
+pub(crate) struct RaceDetector {
     is_watching: extern "C" fn() -> i32,
     begin: extern "C" fn(address: u64, bytes: u64),
     begin_shared: extern "C" fn(address: u64, bytes: u64),
+    filled: extern "C" fn(address: u64),
     end: extern "C" fn(address: u64),
     name_owner: unsafe extern "C" fn(address: u64, bytes: u64, name: *const u8, length: usize),
     refusal_caught: extern "C" fn(),
@@ -41,6 +43,7 @@ impl RaceDetector {
                 is_watching: transmute(driver_symbol(c"tallow_sim_watches_blocks")?),
                 begin: transmute(driver_symbol(c"tallow_sim_block_begin")?),
                 begin_shared: transmute(driver_symbol(c"tallow_sim_shared_block_begin")?),
+                filled: transmute(driver_symbol(c"tallow_sim_block_filled")?),
                 end: transmute(driver_symbol(c"tallow_sim_block_end")?),
                 refused: transmute(driver_symbol(c"tallow_sim_block_refused")?),
                 name_owner: transmute(driver_symbol(c"tallow_sim_block_owner")?),
@@ -70,12 +73,31 @@ impl RaceDetector {
             Some(label) => format!("{label:?} in the pool {:?}", pool.name()),
             None => format!("the pool {:?}", pool.name()),
         };
+        self.name(block.range(), &owner);
+    }
+
+    /// For bytes that are in no lane, and have their contents already.
+    pub(crate) fn begin_filled(&self, block: Range<u64>, owner: &str) {
+        (self.begin)(block.start, block.end - block.start);
+        (self.filled)(block.start);
+        self.name(block, owner);
+    }
+
+    pub(crate) fn end(&self, address: u64) {
+        (self.end)(address);
+    }
+
+    fn name(&self, Range { start, end }: Range<u64>, owner: &str) {
         // SAFETY: the text outlasts the call.
-        unsafe { (self.name_owner)(block.address, block.size, owner.as_ptr(), owner.len()) };
+        unsafe { (self.name_owner)(start, end - start, owner.as_ptr(), owner.len()) };
+    }
+
+    pub(super) fn is_watching(self) -> bool {
+        (self.is_watching)() != 0
     }
 
     pub(super) fn watch(self, card: &Card) {
-        if (self.is_watching)() != 0 {
+        if self.is_watching() {
             card.lanes().observers().add(Arc::new(self));
         }
     }
@@ -89,5 +111,9 @@ impl Observer for RaceDetector {
             Event::OutOfMemory(lack) => (self.bytes_refused)(lack.device, lack.requested),
             _ => {}
         }
+    }
+
+    fn note_filled(&self, block: &Block) {
+        (self.filled)(block.address);
     }
 }

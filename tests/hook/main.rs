@@ -17,6 +17,7 @@ mod fixed_arena;
 mod footprint;
 mod graph_pool;
 mod idle_release;
+mod layers;
 mod limits;
 mod neighbours;
 mod overflow;

@@ -169,7 +169,7 @@ impl Owned<'_> {
     }
 
     /// Its period is odd, so that bytes which move by whole pages or chunks show.
-    fn pattern(&self) -> Vec<u8> {
+    pub fn pattern(&self) -> Vec<u8> {
         let period = (0..251)
             .chain(self.address.to_le_bytes())
             .collect::<Vec<_>>();

@@ -3,9 +3,10 @@
 use burn_tensor::Device;
 use tallow::{Adapter, Location};
 
-use crate::Error;
 #[cfg(feature = "cuda")]
 use crate::cube;
+use crate::cube_mode::IN_FORCE;
+use crate::{CubeMode, Error};
 
 /// tallow's adapter for Burn.
 #[derive(Debug)]
@@ -43,6 +44,10 @@ impl Adapter for Burn {
             Ok(host) if host == *device => Location::Host,
             _ => Location::Other,
         }
+    }
+
+    fn allocates_each_tensor(_: &Device) -> bool {
+        IN_FORCE.get() != Some(&CubeMode::Pages)
     }
 
     #[cfg(feature = "cuda")]

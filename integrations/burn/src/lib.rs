@@ -26,3 +26,6 @@ pub use cube_mode::CubeMode;
 pub use device::Device;
 pub use error::Error;
 pub use tallow;
+
+/// The layers of a model that may be larger than the card, from [`tallow::Device::loader`].
+pub type Layers<L> = tallow::Layers<L, Burn>;

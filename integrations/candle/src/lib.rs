@@ -19,7 +19,12 @@
 mod arena;
 mod training;
 
+#[cfg(feature = "cuda")]
+use std::sync::Arc;
+
 use candle_core::{DType, DeviceLocation, Error, Result, Tensor};
+#[cfg(feature = "cuda")]
+use tallow::cudarc::driver::CudaStream;
 use tallow::{Adapter, Location, StreamAdapter};
 
 #[cfg(feature = "cuda")]
@@ -37,6 +42,9 @@ tallow::link!();
 /// The constructors return candle's errors, as candle's own do. One of tallow's travels in
 /// [`Error::Cuda`], and can be had back by downcasting to [`tallow::Error`].
 pub type Device = tallow::Device<Candle>;
+
+/// The layers of a model that may be larger than the card, from [`tallow::Device::loader`].
+pub type Layers<L> = tallow::Layers<L, Candle>;
 
 /// The [`Adapter`] for candle.
 #[derive(Debug)]
@@ -70,6 +78,11 @@ impl Adapter for Candle {
     fn stream(device: &Self::Device) -> Option<usize> {
         let stream = device.as_cuda_device().ok()?.cuda_stream();
         Some(stream.cu_stream().addr())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cudarc_stream(device: &Self::Device) -> Option<Arc<CudaStream>> {
+        Some(device.as_cuda_device().ok()?.cuda_stream())
     }
 
     fn allocate_and_free(device: &Self::Device) -> Option<Result<()>> {

@@ -99,6 +99,18 @@ pub const QUESTIONS: &[Question] =
                 )])
             },
         ),
+        (
+            "A second address that may only be read: granting; its access; it shows the page",
+            |lab| {
+                let (address, pages) = lab.mapped(1)?;
+                let alias = address + PAGE;
+                lab.map(alias, PAGE, pages[0])?;
+                let granted = code(lab.set_read_access(alias, PAGE, 0));
+                lab.write(address, &[7], OWN)?;
+                let access = lab.access(alias, 0)?.to_string();
+                says([granted, access, fact(lab.read(alias, 1, OWN)? == [7])])
+            },
+        ),
         ("Set-access: over two mappings; over a hole", |lab| {
             let (address, _) = lab.mapped(2)?;
             says([2, 3].map(|pages| code(lab.set_access(address, pages * PAGE, 0))))

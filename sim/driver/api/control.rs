@@ -51,6 +51,14 @@ extern "C" fn tallow_sim_block_end(address: u64) {
     }
 }
 
+/// Says that a block which has just begun holds the program's bytes already.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_block_filled(address: u64) {
+    if let Some(mut call) = Call::unless_forked() {
+        call.note_filled(address);
+    }
+}
+
 /// Names the owner of a block that has just begun, in `length` bytes of text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tallow_sim_block_owner(address: u64, bytes: u64, name: In<u8>, length: usize) {
@@ -160,6 +168,8 @@ fn control(call: &mut Call, request: Request, first: u64, second: u64) -> Option
         Request::DriverNanoseconds => {
             return Some((call.calls.modelled_microseconds * 1e3).round() as u64);
         }
+        Request::HostWaits => return Some(call.calls.host_waits),
+        Request::BytesUploaded => return Some(call.calls.bytes_uploaded),
         Request::InjectedFailures => return Some(call.calls.injected),
         Request::ResetPeaks => call.cards.iter_mut().for_each(|card| card.peak = card.used),
         Request::SetForeignBytes => call.cards.get_mut(card)?.foreign = second,

@@ -23,6 +23,8 @@ pub struct Block {
     reused: Option<Arc<AtomicBool>>,
     /// It is of a pool that graphs share.
     is_shared: bool,
+    /// It had contents when it began.
+    is_filled: bool,
 }
 
 /// A block as a graph remembers it. The graph may replay after the block has ended, but not after
@@ -69,8 +71,15 @@ impl Driver {
             uses: Clock::default(),
             reused: None,
             is_shared,
+            is_filled: false,
         };
         self.blocks.insert(address, block);
+    }
+
+    pub fn note_filled(&mut self, address: u64) {
+        if let Some(block) = self.blocks.get_mut(&address) {
+            block.is_filled = true;
+        }
     }
 
     pub fn end_block(&mut self, address: u64) {
@@ -99,9 +108,10 @@ impl Driver {
         (address < block.end).then_some(start..block.end)
     }
 
-    /// The same, if no work has used it yet.
+    /// The same, if it began empty and no work has used it yet.
     pub(super) fn unused_block_at(&self, address: u64) -> Option<Range<u64>> {
-        (self.block_at(address)).filter(|block| self.blocks[&block.start].uses.is_empty())
+        let is_unused = |block: &Block| !block.is_filled && block.uses.is_empty();
+        (self.block_at(address)).filter(|range| is_unused(&self.blocks[&range.start]))
     }
 
     /// Checks and records that the work `stamp` touches `range`.

@@ -79,6 +79,8 @@ pub struct Calls {
     pub current: &'static Site,
     pub failures: Vec<Failure>,
     pub injected: u64,
+    pub host_waits: u64,
+    pub bytes_uploaded: u64,
     pub modelled_microseconds: f64,
     seen: Vec<&'static Site>,
 }
@@ -89,6 +91,8 @@ impl Default for Calls {
             current: &CONTROL,
             failures: Vec::new(),
             injected: 0,
+            host_waits: 0,
+            bytes_uploaded: 0,
             modelled_microseconds: 0.0,
             seen: Vec::new(),
         }

@@ -34,9 +34,11 @@ pub struct Physical {
 /// How a region came to be.
 #[derive(Clone, Copy)]
 pub enum Origin {
-    /// `cuMemMap`. `access` has a bit for each card that may touch it.
+    /// `cuMemMap`. `access` has a bit for each card that may touch it, and `writers` for each that
+    /// may also change it.
     Mapped {
         access: u64,
+        writers: u64,
     },
     Plain {
         context: Handle,

@@ -160,7 +160,8 @@ impl Driver {
         valid(reservation.is_some_and(|(start, size)| range.end <= start + size))?;
         let before_end = self.regions.range(..range.end).next_back();
         valid(before_end.is_none_or(|(_, region)| region.end <= address))?;
-        self.insert_region(address, page, Origin::Mapped { access: 0 });
+        let (access, writers) = (0, 0);
+        self.insert_region(address, page, Origin::Mapped { access, writers });
         self.physical[page].mappings += 1;
         self.mappings += 1;
         self.calls.price(&[Step::Map], bytes);
@@ -202,6 +203,11 @@ impl Driver {
         let range = self.whole_mappings(address, bytes)?;
         let granted = self.changed_access(0, changes)?;
         let kept = self.changed_access(u64::MAX, changes)?;
+        let named = changes
+            .iter()
+            .fold(0, |all, one| all | 1 << one.location.id);
+        let writing = changes.iter().filter(|change| change.flags == 3);
+        let writing = writing.fold(0, |all, one| all | 1 << one.location.id);
         for home in self
             .regions_in(&range)
             .filter_map(|(_, region)| self.home(region))
@@ -217,8 +223,9 @@ impl Driver {
             require(!flagged, Code::UNKNOWN)?;
         }
         for (start, region) in self.regions.range_mut(range) {
-            if let Origin::Mapped { access } = &mut region.origin {
+            if let Origin::Mapped { access, writers } = &mut region.origin {
                 *access = *access & kept | granted;
+                *writers = *writers & !named | writing;
             }
             self.calls.price(&[Step::SetAccess], region.end - start);
         }
@@ -228,7 +235,9 @@ impl Driver {
     pub fn access(&self, address: u64, location: Location) -> Result<u64> {
         let card = self.card(location.id)?;
         match self.region_at(address).map(|(_, region)| region.origin) {
-            Some(Origin::Mapped { access }) => Ok(3 * (access >> card & 1)),
+            Some(Origin::Mapped { access, writers }) => {
+                Ok(access >> card & 1 | (writers >> card & 1) << 1)
+            }
             _ => Err(Code::INVALID_VALUE),
         }
     }

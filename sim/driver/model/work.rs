@@ -96,6 +96,18 @@ impl Job {
             reach,
         }
     }
+
+    /// Where a copy or a memset writes. What a kernel writes is not known.
+    fn target(&self) -> Option<u64> {
+        match self.effect.as_ref()? {
+            Effect::Fill { to, .. } | Effect::Copy { to, .. } | Effect::ReadBack { to, .. } => {
+                match *to {
+                    Place::Known(address) => Some(address),
+                    Place::Pageable(_) => None,
+                }
+            }
+        }
+    }
 }
 
 /// A host function or a destructor, with its argument.
@@ -156,26 +168,35 @@ impl Driver {
                 self.violation_at(range.start, rule, format_args!("{range:x?} {message}"));
             }
         }
+        if let Some(target) = job.target().filter(|&target| self.is_read_only(target)) {
+            let message = format_args!("{target:#x} is written to, but may only be read");
+            self.violation_at(target, Rule::NoAccess, message);
+        }
+        if let Some(Effect::Copy { to, from, shape }) = &job.effect
+            && self.is_on_card(to)
+            && !self.is_on_card(from)
+        {
+            self.calls.bytes_uploaded += shape.width * shape.rows;
+        }
         let effect = job.effect.as_ref().and_then(|e| self.resolve_effect(e));
         self.enqueue(key, effect, held)
+    }
+
+    fn is_read_only(&self, address: u64) -> bool {
+        let origin = self.region_at(address).map(|(_, region)| region.origin);
+        matches!(
+            origin,
+            Some(Origin::Mapped {
+                access: 1..,
+                writers: 0
+            })
+        )
     }
 
     /// A block that is first used by a kernel, or first read, stands for a kernel's result. It must
     /// not show what an earlier block has left there.
     fn clear_results(&mut self, key: Key, job: &Job) {
-        let written = match job.effect {
-            Some(
-                Effect::Fill {
-                    to: Place::Known(to),
-                    ..
-                }
-                | Effect::Copy {
-                    to: Place::Known(to),
-                    ..
-                },
-            ) => Some(to),
-            _ => None,
-        };
+        let written = job.target();
         for touch in job
             .touches
             .iter()
@@ -223,8 +244,8 @@ impl Driver {
                 {
                     return Err((Rule::UseBeforeAllocation, "may not be allocated yet"));
                 }
-                Origin::Mapped { access } if reach == Reach::PeerCopy => access != 0,
-                Origin::Mapped { access } => includes_own_card(access),
+                Origin::Mapped { access, .. } if reach == Reach::PeerCopy => access != 0,
+                Origin::Mapped { access, .. } => includes_own_card(access),
                 _ if home == context.card || reach != Reach::Kernel => true,
                 Origin::Pooled { pool, .. } => includes_own_card(self.pools[pool].access),
                 Origin::Plain { .. } => context.peers >> home & 1 == 1,

@@ -77,6 +77,9 @@ wrappers! {
     /// Lets `card` read and write.
     fn set_access(address: u64, bytes: u64, card: usize)
         = cuMemSetAccess(address, bytes, &Access::read_write(card), 1);
+    /// Lets `card` only read.
+    fn set_read_access(address: u64, bytes: u64, card: usize)
+        = cuMemSetAccess(address, bytes, &Access { flags: 1, ..Access::read_write(card) }, 1);
     fn access(address: u64, card: usize) -> flags: u64
         = cuMemGetAccess(&mut flags, &Location::card(card), address);
     fn unmap(address: u64, bytes: u64) = cuMemUnmap(address, bytes);

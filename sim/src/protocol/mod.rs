@@ -35,6 +35,8 @@ pub enum Request {
     BlockedThreads,
     LaunchesAreOver,
     DriverNanoseconds,
+    HostWaits,
+    BytesUploaded,
     InjectedFailures,
     ClearFailures,
     ClearViolations,

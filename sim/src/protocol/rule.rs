@@ -38,7 +38,7 @@ rules! {
     ReplayIntoReusedMemory = "replay-into-reused-memory",
     /// Work or a new block meets an address with no memory behind it.
     UnmappedAddress = "unmapped-address",
-    /// Work touches memory that its card has not been given access to.
+    /// Work touches memory that its card has not been given access to, or writes where it may only read.
     NoAccess = "no-access",
     /// Memory was unmapped before the host knew that the work on it had finished.
     UnmapUnderWork = "unmap-under-work",

@@ -220,3 +220,23 @@ fn platforms_lack_what_their_quirks_say() {
         assert_eq!(cuda.find_function(c"cuCtxRecordEvent", 12000, 0), Ok(0));
     });
 }
+
+#[test]
+fn an_alias_that_may_only_be_read_shows_the_page_and_takes_no_write() {
+    on_card(|sim, cuda| {
+        let (home, page) = mapped_page(cuda);
+        let alias = alias(cuda, page);
+        cuda.set_read_access(alias, PAGE, 0).unwrap();
+        assert_eq!(
+            (cuda.access(home, 0), cuda.access(alias, 0)),
+            (Ok(3), Ok(1))
+        );
+
+        cuda.write(home, &[7, 8], OWN).unwrap();
+        assert_eq!(cuda.read(alias, 2, OWN), Ok(vec![7, 8]));
+        assert_eq!((sim.bytes_uploaded(), sim.host_waits()), (2, 1));
+        broke(sim, &[]);
+        cuda.fill(alias, 0, 1, OWN).unwrap();
+        broke(sim, &[Rule::NoAccess]);
+    });
+}

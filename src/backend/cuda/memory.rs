@@ -190,6 +190,18 @@ impl Bound<'_> {
         }
     }
 
+    /// For the card and its peers.
+    fn set_access(&self, range: Range<u64>, access: fn(i32) -> Access) -> Outcome {
+        let device = self.backend.device;
+        let devices = std::iter::once(device).chain(peers::of(device));
+        let access: Vec<_> = devices.map(access).collect();
+        // SAFETY: the mappings are ours, and the call reads as many descriptions as there are.
+        unsafe {
+            self.driver()
+                .cuMemSetAccess(range.start, length(&range), access.as_ptr(), access.len())
+        }
+    }
+
     /// Takes one page through its whole life, since under WSL2 only the last step fails.
     fn try_a_page(&self, address: u64) -> Outcome {
         let size = self.backend.properties.granule;
@@ -308,14 +320,11 @@ impl Memory for Bound<'_> {
     }
 
     fn grant(&self, range: Range<u64>) -> Outcome {
-        let device = self.backend.device;
-        let devices = std::iter::once(device).chain(peers::of(device));
-        let access: Vec<_> = devices.map(Access::full).collect();
-        // SAFETY: the mappings are ours, and the call reads as many descriptions as there are.
-        unsafe {
-            self.driver()
-                .cuMemSetAccess(range.start, length(&range), access.as_ptr(), access.len())
-        }
+        self.set_access(range, Access::full)
+    }
+
+    fn grant_reading(&self, range: Range<u64>) -> Outcome {
+        self.set_access(range, Access::reading)
     }
 
     fn unmap(&self, range: Range<u64>) -> Outcome {

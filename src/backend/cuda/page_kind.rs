@@ -75,4 +75,11 @@ impl Access {
             flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32,
         }
     }
+
+    pub(super) fn reading(device: i32) -> Self {
+        Self {
+            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ as u32,
+            ..Self::full(device)
+        }
+    }
 }

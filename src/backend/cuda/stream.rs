@@ -144,6 +144,10 @@ impl Stream for CudaStream {
         Some(self.context.id())
     }
 
+    fn handle(&self) -> Option<usize> {
+        Some(self.handle)
+    }
+
     fn close(&self) {
         self.closed.store(true, Release);
     }

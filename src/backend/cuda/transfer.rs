@@ -31,16 +31,19 @@ impl Link {
 
     /// `None` if the host has no such memory. It stays pageable if the driver will not pin it.
     pub(crate) fn pinned(self, bytes: u64) -> Option<Pinned> {
-        let layout = Layout::from_size_align(bytes.max(1).try_into().ok()?, HOST_PAGE).ok()?;
+        let len = usize::try_from(bytes.max(1))
+            .ok()?
+            .checked_next_multiple_of(HOST_PAGE)?;
+        // Aligned by hand, or the allocator would write zeros to pages that are zero already.
+        let layout = Layout::array::<u8>(len.checked_add(HOST_PAGE)?).ok()?;
         // SAFETY: the layout is not empty.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        let base = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        // SAFETY: the allocation has a page to spare.
+        let start = unsafe { base.add(HOST_PAGE - base.addr().get() % HOST_PAGE) };
         let pinned = self.backend.enter().and_then(|_entered| {
             let (start, flags) = (start.as_ptr().cast(), CU_MEMHOSTREGISTER_PORTABLE);
             // SAFETY: the memory is ours, and is unregistered before it is freed.
-            unsafe {
-                self.driver
-                    .cuMemHostRegister_v2(start, layout.size(), flags)
-            }
+            unsafe { self.driver.cuMemHostRegister_v2(start, len, flags) }
         });
         if let Err(status) = pinned {
             log::warn!("could not pin host memory ({status}): copies will be slower");
@@ -48,7 +51,8 @@ impl Link {
         Some(Pinned {
             link: pinned.is_ok().then_some(self),
             start,
-            layout,
+            len,
+            allocation: (base, layout),
         })
     }
 
@@ -77,15 +81,30 @@ impl Link {
     /// The ranges must be mapped, and no work may be using them.
     pub(crate) unsafe fn upload(self, pieces: &[Piece], host: &[u8]) -> Outcome {
         let queue = Queue::new(self)?;
-        let queued = pieces.iter().try_for_each(|piece| {
-            let (driver, to) = (self.driver, piece.address);
-            let from = &host[piece.on_host.clone()];
-            // SAFETY: the caller vouches for the target, and `host` outlives the queue.
-            unsafe {
-                driver.cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), queue.stream)
-            }
-        });
+        // SAFETY: the caller vouches for the ranges, and `host` outlives the queue.
+        let queued = unsafe { self.queue_upload(pieces.iter().cloned(), host, queue.stream) };
         queued.and(queue.finish())
+    }
+
+    /// Like [`Self::upload`], but only queues the copies on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid. The ranges must stay mapped and `host` alive until the copies have
+    /// ended, and other work on the ranges must be ordered before or behind them.
+    pub(crate) unsafe fn queue_upload(
+        self,
+        mut pieces: impl Iterator<Item = Piece>,
+        host: &[u8],
+        stream: usize,
+    ) -> Outcome {
+        pieces.try_for_each(|Piece { address, on_host }| {
+            let (driver, from) = (self.driver, &host[on_host]);
+            // SAFETY: the caller vouches for all three.
+            unsafe {
+                driver.cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), stream)
+            }
+        })
     }
 }
 
@@ -147,25 +166,28 @@ pub(crate) struct Pinned {
     /// `None` if it could not be pinned.
     link: Option<Link>,
     start: NonNull<u8>,
-    layout: Layout,
+    len: usize,
+    allocation: (NonNull<u8>, Layout),
 }
 
 // SAFETY: it owns its bytes, as a `Vec` does.
 unsafe impl Send for Pinned {}
+// SAFETY: likewise.
+unsafe impl Sync for Pinned {}
 
 impl Deref for Pinned {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are ours and initialised.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.layout.size()) }
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
 
 impl DerefMut for Pinned {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.layout.size()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }
 
@@ -180,7 +202,8 @@ impl Drop for Pinned {
                 unsafe { driver.cuMemHostUnregister(start.cast()) }
             });
         }
+        let (base, layout) = self.allocation;
         // SAFETY: it came from `alloc_zeroed` with this layout.
-        unsafe { alloc::dealloc(start, self.layout) };
+        unsafe { alloc::dealloc(base.as_ptr(), layout) };
     }
 }

@@ -38,7 +38,7 @@ pub(super) struct Page {
 }
 
 /// In address order, each with the stream of its lane.
-type Blocks = Vec<(Block, Arc<Timeline>)>;
+pub(super) type Blocks = Vec<(Block, Arc<Timeline>)>;
 
 impl SleepingBlocks {
     pub(super) fn new() -> Self {
@@ -142,6 +142,7 @@ impl SleepingBlocks {
             for LiveBlock { block, .. } in woken {
                 let stream = state.stream().id();
                 lanes.notify(pool, || Event::Allocated { block, stream });
+                lanes.observers().note_filled(&block);
                 bytes += block.size;
             }
         }

@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use blocks::{Page, SleepingBlocks};
+use blocks::{Blocks, Page, SleepingBlocks};
 pub use error::SleepError;
 
 use super::Card;
@@ -34,6 +34,11 @@ use crate::sync::{Mutex, Rank};
 pub(crate) trait Store: Send {
     /// Copies back those that start at an address in `wanted`, which is in ascending order.
     fn load(&mut self, wanted: &[u64]) -> Result<(), SleepError>;
+
+    /// Whether it needs the blocks' addresses although they have all been freed.
+    fn is_in_use(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Sleep {
@@ -85,8 +90,12 @@ impl Sleep {
 
     /// Drops the contents and addresses of the pools whose last block has been freed.
     fn forget_empty(&self, supply: &Supply, pools: &mut BTreeMap<u64, SleepingPool>) {
-        let is_empty = |_: &u64, one: &mut SleepingPool| self.blocks.bytes(Some(&one.pool)) == 0;
+        let is_empty = |_: &u64, one: &mut SleepingPool| {
+            self.blocks.bytes(Some(&one.pool)) == 0 && !one.store.is_in_use()
+        };
         for (_, empty) in pools.extract_if(.., is_empty) {
+            // First, since it may have something mapped at the addresses.
+            drop(empty.store);
             if empty.pool.is_retired() && supply.lanes().of(Some(&empty.pool)).is_empty() {
                 (supply.lanes()).with_ledger(|ledger, _| ledger.forget(&empty.pool));
             }
@@ -140,10 +149,7 @@ impl Card {
                 .collect::<Vec<_>>(),
         );
         // Only now, because observers take work on a freed block for a fault.
-        for (block, stream) in blocks {
-            let stream = stream.id();
-            self.lanes().notify(pool, || Event::Freed { block, stream });
-        }
+        self.tell_of_departure(pool, blocks);
         let store = saved.inspect_err(|_| sleep.blocks.attach(supply, pool, &addresses, &pages))?;
         if let Err(status) = self.release_kept(pool, &pages) {
             log::warn!("a sleeping pool keeps some of its pages for now: {status}");
@@ -156,6 +162,32 @@ impl Card {
         pools.insert(pool.id(), sleeping);
         sleep.forget_empty(supply, &mut pools);
         Ok(())
+    }
+
+    /// To be called when a [`Store`] is no longer in use.
+    pub(crate) fn forget_unused_stores(&self) {
+        (self.sleep).forget_empty(&self.supply, &mut self.sleep.pools.lock());
+    }
+
+    /// Moves the blocks of `from`, with their pages, to `into`. No work may be queued on them.
+    /// Nothing moves while a freed block is still waiting.
+    pub(crate) fn merge(&self, from: &Arc<Pool>, into: &Arc<Pool>) -> Outcome {
+        self.empty(Some(from), 0)?;
+        let (sleep, lanes) = (&self.sleep, self.lanes());
+        let _pools = sleep.pools.lock();
+        if let Some((pages, blocks)) = sleep.blocks.detach(&self.supply, from) {
+            self.tell_of_departure(from, blocks);
+            lanes.with_ledger(|ledger, _| ledger.transfer(from, into, bytes_of(&pages)));
+            sleep.blocks.attach(&self.supply, into, &[], &pages);
+        }
+        Ok(())
+    }
+
+    fn tell_of_departure(&self, pool: &Pool, blocks: Blocks) {
+        for (block, stream) in blocks {
+            let stream = stream.id();
+            self.lanes().notify(pool, || Event::Freed { block, stream });
+        }
     }
 
     /// Does nothing if the pool is awake.

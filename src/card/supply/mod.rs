@@ -86,7 +86,7 @@ impl Supply {
         pool.limit().saturating_sub(own.reserved - own.idle)
     }
 
-    pub(super) fn available_to(&self, pool: &Pool) -> u64 {
+    pub(crate) fn available_to(&self, pool: &Pool) -> u64 {
         let available = self.available(self.free_bytes().unwrap_or(0));
         available.min(self.left_in(pool))
     }

@@ -22,6 +22,13 @@ fn recycling() -> Option<&'static Runtime> {
 /// Makes `call`, which creates an event with these flags, unless there is a spare one.
 #[inline]
 pub(crate) fn create(flags: u32, call: impl FnOnce() -> Outcome<usize>) -> Outcome<usize> {
+    let event = spare_or_new(flags, call)?;
+    Runtime::if_open().inspect(|runtime| runtime.turns.note_created(event));
+    Ok(event)
+}
+
+#[inline]
+fn spare_or_new(flags: u32, call: impl FnOnce() -> Outcome<usize>) -> Outcome<usize> {
     let Some(runtime) = recycling() else {
         return call();
     };
@@ -51,7 +58,7 @@ fn create_anew(
 /// Makes `call`, which destroys `event`, unless that can serve again.
 #[inline]
 pub(crate) fn destroy(event: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    match Runtime::if_open() {
+    match Runtime::if_open().inspect(|runtime| runtime.turns.note_destroyed(event)) {
         Some(runtime) if runtime.events.keep(event) => Ok(()),
         Some(runtime) => {
             runtime.events.note_used(event);
@@ -71,6 +78,7 @@ pub(crate) fn record(
     let Some(runtime) = served() else {
         return call();
     };
+    runtime.turns.admit_record(&runtime.driver, event, stream)?;
     runtime.events.note_used(event);
     // Before the call, since another thread may fence the stream after it.
     let behind = stream.and_then(|stream| {

@@ -25,10 +25,15 @@ pub(crate) fn on_stream(stream: NamedStream, wait: impl FnOnce() -> Outcome) -> 
     Ok(())
 }
 
-/// Makes `copy`, which reads back on `stream`. candle never waits otherwise: a copy into pageable
-/// memory returns when it is done, although one into pinned memory does not.
-pub(crate) fn read_back(stream: NamedStream, copy: impl FnOnce() -> Outcome) -> Outcome {
+/// Makes `copy`, which reads `address` back on `stream`. candle never waits otherwise: a copy into
+/// pageable memory returns when it is done, although one into pinned memory does not.
+pub(crate) fn read_back(
+    address: u64,
+    stream: NamedStream,
+    copy: impl FnOnce() -> Outcome,
+) -> Outcome {
     let runtime = Runtime::get()?;
+    runtime.turns.admit_read(&runtime.driver, address, stream)?;
     let Some((card, timeline)) = served(runtime, stream) else {
         return copy().inspect(|()| _ = observe(runtime, stream));
     };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Error, Result, Tensor};
-use tallow::Usage;
+use tallow::{Turn, Usage};
 
 use super::check::Comparison;
 use super::cut::{Cut, Gate};
@@ -14,8 +14,20 @@ use super::gradients::{backward_into, scale};
 use super::name::Name;
 use super::rationing::Rationing;
 use super::replay::Memory;
+use crate::Layers;
 
-type Function<'a> = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a>;
+type Function<'a> = Box<dyn FnMut(&[Tensor]) -> Result<Run<'a>> + 'a>;
+
+/// One run of a segment.
+struct Run<'a> {
+    values: Vec<Tensor>,
+    /// The turn of a streaming layer. Gradients can pass through the values only while it lasts.
+    turn: Option<Box<dyn Held + 'a>>,
+}
+
+trait Held {}
+
+impl<T> Held for T {}
 
 /// Records a forward pass in segments, of which only the inputs and results stay in memory.
 ///
@@ -110,15 +122,49 @@ impl<'a> Tape<'a> {
         inputs: &[&Tensor],
         mut segment: impl FnMut(&[Tensor]) -> Result<Vec<Tensor>> + 'a,
     ) -> Result<Vec<Tensor>> {
+        self.record(inputs, move |inputs| {
+            let (values, turn) = (segment(inputs)?, None);
+            Ok(Run { values, turn })
+        })
+    }
+
+    /// Like [`Self::checkpoint`], for a segment that uses the layer with this `index`. The layer has
+    /// a second turn on the way back, so it may be one that streams.
+    ///
+    /// # Errors
+    /// The same, and those of [`Layers::enter`](tallow::Layers::enter).
+    #[track_caller]
+    pub fn checkpoint_layer<L>(
+        &mut self,
+        layers: &'a Layers<L>,
+        index: usize,
+        input: &Tensor,
+        mut segment: impl FnMut(&L, &Tensor) -> Result<Tensor> + 'a,
+    ) -> Result<Tensor> {
+        let results = self.record(&[input], move |inputs| {
+            let turn = layers.enter(index)?;
+            let values = vec![segment(&turn, &inputs[0])?];
+            let turn = Turn::streams(&turn).then(|| Box::new(turn) as _);
+            Ok(Run { values, turn })
+        });
+        Ok(results?.remove(0))
+    }
+
+    #[track_caller]
+    fn record(
+        &mut self,
+        inputs: &[&Tensor],
+        mut segment: impl FnMut(&[Tensor]) -> Result<Run<'a>> + 'a,
+    ) -> Result<Vec<Tensor>> {
         let (inputs, mut memory) = (
             Vec::from_iter(inputs.iter().copied().cloned()),
             Memory::default(),
         );
         let (index, name) = (self.count, Name::new(self.count));
-        let values = memory.run(|| segment(&inputs));
-        let values = values.map_err(|error| self.blame(name, error))?;
+        let run = memory.run(|| segment(&inputs));
+        let Run { values, turn } = run.map_err(|error| self.blame(name, error))?;
         self.count += 1;
-        if (self.rationing.as_ref()).is_some_and(|one| one.keeps(index)) {
+        if turn.is_none() && (self.rationing.as_ref()).is_some_and(|one| one.keeps(index)) {
             return Ok(values);
         }
         let hold = |input: Tensor| match self.cuts.iter().rfind(|cut| cut.is(&input)) {
@@ -285,7 +331,10 @@ impl Segment<'_> {
             Input::Other(tensor) => Ok(tensor.clone()),
         });
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let values = self.memory.run(|| (self.function)(&inputs))?;
+        let Run {
+            values,
+            turn: _turn,
+        } = self.memory.run(|| (self.function)(&inputs))?;
         let (mut seeds, name) = (Vec::new(), self.name);
         for (index, first, gradient) in arrived {
             let value = values.get(index).ok_or_else(|| name.has_changed())?;
