@@ -11,6 +11,8 @@ pub(crate) struct Pool {
     release_threshold: AtomicU64,
     /// Nothing more will be allocated from it, so its idle pages are of no use to it.
     retired: AtomicBool,
+    /// The bytes of the pool that it is going to be merged with.
+    merges_with: AtomicU64,
     /// The pool of host pages that takes whatever passes its limit.
     excess: OnceLock<Arc<Pool>>,
 }
@@ -34,6 +36,7 @@ impl Pool {
             limit: AtomicU64::new(u64::MAX),
             release_threshold: AtomicU64::new(u64::MAX),
             retired: AtomicBool::new(false),
+            merges_with: AtomicU64::new(0),
             excess: OnceLock::new(),
         })
     }
@@ -75,6 +78,14 @@ impl Pool {
             true => Some(0),
             false => Some(self.release_threshold()).filter(|&bytes| bytes != u64::MAX),
         }
+    }
+
+    pub(crate) fn merges_with(&self) -> u64 {
+        self.merges_with.load(Relaxed)
+    }
+
+    pub(crate) fn set_merges_with(&self, bytes: u64) {
+        self.merges_with.store(bytes, Relaxed);
     }
 
     pub(crate) fn excess(&self) -> Option<&Arc<Pool>> {

@@ -238,6 +238,7 @@ impl<'a> Gatherer<'a> {
         let situation = Situation {
             high_water: figures.high_water().max(allocated + size),
             reserved: figures.reserved(),
+            merges_with: pool.merges_with(),
             stranded: card.lanes().breakdown(Some(pool)).stranded,
             room: card.supply.room(pool, free),
             may_trade: !card.properties().faults_pages_in && own_work.stream().is_real(),

@@ -160,3 +160,33 @@ pub(super) unsafe fn correct_attributes(
         unsafe { value.cast::<u64>().write_unaligned(answer) };
     }
 }
+
+/// Refuses a launch that is given the address of a streaming layer outside its turn. Only the first
+/// word of a structure is read, since the others may be padding.
+///
+/// # Safety
+///
+/// As for `cuLaunchKernel`.
+#[inline]
+pub(super) unsafe fn admit_launch(
+    function: usize,
+    stream: NamedStream,
+    arguments: *const *const u64,
+) -> Outcome {
+    let runtime =
+        Runtime::if_open().filter(|one| one.turns().reads_launches() && !arguments.is_null());
+    let Some((driver, turns)) = runtime.map(|runtime| (runtime.driver(), runtime.turns())) else {
+        return Ok(());
+    };
+    // SAFETY: the call writes only to its outputs. It fails past the last parameter.
+    let size_of_nth = |index| {
+        output(|out| unsafe { driver.cuFuncGetParamInfo(function, index, &mut 0, out) }).ok()
+    };
+    let sizes = (0..).map_while(size_of_nth).enumerate();
+    let mut wide = sizes.filter(|&(_, size)| size >= size_of::<u64>());
+    wide.try_for_each(|(index, _)| {
+        // SAFETY: the caller has an argument of that size for each parameter.
+        let word = unsafe { arguments.add(index).read().read_unaligned() };
+        turns.admit_address(driver, word, stream)
+    })
+}

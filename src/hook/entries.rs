@@ -58,9 +58,18 @@ macro_rules! __for_each_entry_point {
                     cuLibraryLoadData cuLibraryLoadFromFile;
                 (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize, i: usize, j: usize)
                     cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz;
-                (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize, i: usize, j: usize, k: usize)
-                    cuLaunchKernel cuLaunchKernel_ptsz;
             }
+
+            fn cuLaunchKernel(
+                function: usize, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize,
+                stream: usize, arguments: *const *const u64, extra: usize
+            ) = decode::admit_launch(function, plain(stream), arguments)
+                    .and_then(|()| with_room!(cuLaunchKernel(function, a, b, c, d, e, f, g, stream, arguments, extra)));
+            fn cuLaunchKernel_ptsz(
+                function: usize, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize,
+                stream: usize, arguments: *const *const u64, extra: usize
+            ) = decode::admit_launch(function, ptsz(stream), arguments)
+                    .and_then(|()| with_room!(cuLaunchKernel_ptsz(function, a, b, c, d, e, f, g, stream, arguments, extra)));
 
             fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) =
                 write_to(address, || allocate::allocate(bytes, plain(stream)));

@@ -9,7 +9,7 @@ use crate::backend::cuda::capture::{self, Capturing};
 use crate::backend::cuda::{Link, Piece, Pinned};
 use crate::card::{Card, Store};
 use crate::machine::{Machine, ThisMachine};
-use crate::runtime::Runtime;
+use crate::runtime::{self, Runtime};
 use crate::{Adapter, Device, Pool, SleepError};
 
 impl<A: Adapter> Device<A> {
@@ -137,6 +137,9 @@ impl HostStore {
         let needed = total(blocks);
         let buffer = (needed <= available).then(|| link.pinned(needed)).flatten();
         let mut buffer = buffer.ok_or(SleepError::HostFull { needed, available })?;
+        if let Some(detector) = runtime::serving().and_then(|gpus| gpus.race_detector()) {
+            detector.note_store(&buffer);
+        }
         let mut end = 0;
         let place = |block: &Range<u64>| {
             let on_host = end..end + (block.end - block.start) as usize;

@@ -34,6 +34,8 @@ pub(crate) struct Situation {
     /// The most bytes that it has needed at once, with this request.
     pub(crate) high_water: u64,
     pub(crate) reserved: u64,
+    /// The bytes of the pool that it is going to be merged with. Its pages are made to suit both.
+    pub(crate) merges_with: u64,
     /// Free, on pages that are partly in use.
     pub(crate) stranded: u64,
     /// What the card and the limits allow it to grow by.
@@ -71,7 +73,7 @@ impl Budget {
             false => (1, 1),
         };
         let max_page = MAX_PAGE
-            .min(high_water * factor / PAGES_PER_POOL)
+            .min((high_water + situation.merges_with) * factor / PAGES_PER_POOL)
             .min(room / PAGES_PER_ROOM);
         let percent_stranded = situation.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
         let max_page = max_page >> (percent_stranded / percent_per_halving).min(MAX_HALVINGS);

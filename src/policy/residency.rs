@@ -49,8 +49,7 @@ impl Residency {
 
     /// Picks a layer to stream, unless all that stay fit. The error is the least budget that would do.
     pub(crate) fn evict(&mut self) -> Result<Option<usize>, u64> {
-        let resident = self.loaded.iter().filter(|layer| !layer.streams);
-        let resident: u64 = resident.map(|layer| layer.bytes).sum();
+        let resident = self.resident();
         let largest = self.loaded.iter().map(|one| one.span).max().unwrap_or(0);
         // The ring is made last, so until then its room serves the layer that is being loaded.
         let is_complete = self.loaded.len() == self.count;
@@ -79,6 +78,12 @@ impl Residency {
             None if is_over => Err(largest * SLOTS.min(self.count) as u64),
             None => Ok(None),
         }
+    }
+
+    /// The bytes of the layers that are on the card.
+    pub(crate) fn resident(&self) -> u64 {
+        let resident = self.loaded.iter().filter(|layer| !layer.streams);
+        resident.map(|layer| layer.bytes).sum()
     }
 
     /// What the layers that stream will need on the host: those that do already, and the rest.

@@ -23,6 +23,7 @@ pub(crate) struct RaceDetector {
     begin_shared: extern "C" fn(address: u64, bytes: u64),
     filled: extern "C" fn(address: u64),
     end: extern "C" fn(address: u64),
+    store: extern "C" fn(address: u64),
     name_owner: unsafe extern "C" fn(address: u64, bytes: u64, name: *const u8, length: usize),
     refusal_caught: extern "C" fn(),
     refused: extern "C" fn(),
@@ -44,6 +45,7 @@ impl RaceDetector {
                 begin: transmute(driver_symbol(c"tallow_sim_block_begin")?),
                 begin_shared: transmute(driver_symbol(c"tallow_sim_shared_block_begin")?),
                 filled: transmute(driver_symbol(c"tallow_sim_block_filled")?),
+                store: transmute(driver_symbol(c"tallow_sim_store")?),
                 end: transmute(driver_symbol(c"tallow_sim_block_end")?),
                 refused: transmute(driver_symbol(c"tallow_sim_block_refused")?),
                 name_owner: transmute(driver_symbol(c"tallow_sim_block_owner")?),
@@ -85,6 +87,11 @@ impl RaceDetector {
 
     pub(crate) fn end(&self, address: u64) {
         (self.end)(address);
+    }
+
+    /// Promises that only copies will touch `pinned`, so that a dry run need not fill it.
+    pub(crate) fn note_store(&self, pinned: &[u8]) {
+        (self.store)(pinned.as_ptr().addr() as u64);
     }
 
     fn name(&self, Range { start, end }: Range<u64>, owner: &str) {

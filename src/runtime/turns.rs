@@ -1,7 +1,8 @@
 //! Refuses the use of a streaming layer outside its turn, when its addresses show another layer.
 //!
-//! tallow cannot read a kernel's arguments. But cudarc gives each slice events of its own, and
-//! records one after every use. So a record tells of a use, and refusing it makes that use fail.
+//! cudarc gives each slice events of its own, and records one after every use, also by cuBLAS. So a
+//! record tells of a use, and refusing it makes that use fail. Where a layer has no such events, as
+//! in Burn, the arguments of each launch are searched for its addresses.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,6 +18,8 @@ use crate::sync::{Mutex, Rank, RwLock};
 pub(crate) struct Turns {
     /// A program that has no gate pays for nothing but this.
     has_gates: AtomicBool,
+    /// Some layer that streams has no events.
+    reads_launches: AtomicBool,
     state: RwLock<State>,
 }
 
@@ -58,6 +61,7 @@ impl Turns {
     pub(super) fn new() -> Self {
         Self {
             has_gates: AtomicBool::new(false),
+            reads_launches: AtomicBool::new(false),
             state: RwLock::new(Rank::Registry, State::default()),
         }
     }
@@ -111,8 +115,18 @@ impl Turns {
         self.admit(driver, stream, |state| state.by_event.get(&event))
     }
 
-    /// cudarc reports a failed record only at its next call, by when a read-back has returned.
-    pub(super) fn admit_read(&self, driver: &Driver, address: u64, stream: NamedStream) -> Outcome {
+    #[inline]
+    pub(crate) fn reads_launches(&self) -> bool {
+        self.reads_launches.load(Relaxed)
+    }
+
+    /// For a launch, and for a read-back, which has returned by the time that cudarc reports a record.
+    pub(crate) fn admit_address(
+        &self,
+        driver: &Driver,
+        address: u64,
+        stream: NamedStream,
+    ) -> Outcome {
         self.admit(driver, Some(stream), |state| state.by_address.get(address))
     }
 
@@ -157,6 +171,7 @@ impl Gate {
     }
 
     pub(crate) fn add_addresses(&self, ranges: impl Iterator<Item = Range<u64>>) {
+        (self.turns.reads_launches).fetch_or(!self.has_events(), Relaxed);
         let by_address = &mut self.turns.state.write().by_address;
         ranges.for_each(|range| by_address.insert(range, Arc::clone(&self.layer)));
     }
@@ -189,6 +204,8 @@ impl Drop for Gate {
         for start in Vec::from_iter(own.map(|(range, _)| range.start)) {
             state.by_address.remove(start);
         }
-        (self.turns.has_gates).store(!state.by_pool.is_empty(), Relaxed);
+        let has_gates = !state.by_pool.is_empty();
+        self.turns.has_gates.store(has_gates, Relaxed);
+        self.turns.reads_launches.fetch_and(has_gates, Relaxed);
     }
 }

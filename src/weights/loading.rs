@@ -48,6 +48,7 @@ impl<'a, A: Adapter> Loading<'a, A> {
     pub(super) fn begin_layer(&mut self) -> Result<Pool, Error> {
         let index = self.count();
         let pool = self.device.create_pool(&format!("layer {index}"));
+        pool.inner().set_merges_with(self.residency.resident());
         let gate = (Runtime::get()?.turns()).gate(pool.card()?.ordinal(), pool.inner().id(), index);
         self.on_card.insert(index, (pool.clone(), gate));
         Ok(pool)
@@ -104,6 +105,10 @@ impl<'a, A: Adapter> Loading<'a, A> {
             return Ok(None);
         }
         let (compute, context) = match stream {
+            Some(stream) if !stream.context().is_event_tracking() => {
+                let reason = "cudarc's event tracking is off, so a use out of turn would go unseen";
+                return Err(Error::CannotStream(reason));
+            }
             Some(stream) => (Queue::of_cudarc(&stream)?, Arc::clone(stream.context())),
             None => (
                 self.only_stream()?,

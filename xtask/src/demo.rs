@@ -1,99 +1,75 @@
 //! `cargo xtask demo`.
 
-use anyhow::Context;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
 use serde_json::Value;
-use xshell::cmd;
 
-use crate::project::{CANDLE, Project, executable, step};
+use crate::project::{CANDLE, Project, executable};
 
-/// The driver's costly calls about memory, by what they do. Each name is a prefix.
-const CALLS: [(&str, &[&str]); 3] = [
-    ("allocations and frees", &["cuMemAlloc", "cuMemFree"]),
-    (
-        "events made and destroyed",
-        &["cuEventCreate", "cuEventDestroy"],
-    ),
-    (
-        "calls about pages",
-        &[
-            "cuMemAddress",
-            "cuMemCreate",
-            "cuMemMap",
-            "cuMemSetAccess",
-            "cuMemUnmap",
-            "cuMemRelease",
-        ],
-    ),
+const EXAMPLE: &str = "larger_than_card";
+
+/// What each is called, the example's name for it, and its card.
+const JOBS: [(&str, &str, &str); 3] = [
+    ("Decode 32 tokens", "decode", "4GiB"),
+    ("The same with candle's own model", "unedited", "4GiB"),
+    ("A LoRA step on 512 tokens", "lora", "8GiB"),
 ];
 
-/// Decode with Llama 7B, with tallow off and on, and compare the two
-///
-/// It runs on the GPU if there is one and a CUDA toolkit, and on the simulated driver if not.
+/// Run jobs with Llama 2 7B on small simulated cards, with tallow off and on
 #[derive(clap::Args)]
-pub struct Args {
-    /// Use the simulated driver even if there is a GPU
-    #[arg(long)]
-    simulated: bool,
-}
+pub struct Args {}
 
-pub fn run(args: &Args, project: &Project) -> anyhow::Result<()> {
-    let shell = &project.shell;
-    let cards = cmd!(shell, "nvidia-smi --list-gpus").ignore_stderr().read();
-    if args.simulated || !cards.is_ok_and(|cards| cards.contains("GPU 0")) {
-        return on_simulated_card(project);
+pub fn run(_: &Args, project: &Project) -> anyhow::Result<()> {
+    let build = project
+        .simulated_cargo()?
+        .args(["build", "--example", EXAMPLE]);
+    let example = executable(build.args(CANDLE.with_cuda()), EXAMPLE)?;
+
+    let row = |[job, card, off, on]: [&str; 4]| println!("{job:<35}{card:<7}{off:<16}{on}");
+    println!("\nLlama 2 7B in F16, which has 12.6 GiB of weights:\n");
+    row(["", "Card", "Stock candle", "With tallow"]);
+    for (title, job, card) in JOBS {
+        let [off, on] = [false, true].map(|enabled| outcome(project, &example, job, card, enabled));
+        row([title, card, &off?, &on?]);
     }
-    if cmd!(shell, "nvcc --version").read().is_err() {
-        eprintln!("There is a GPU, but no nvcc on the PATH to build candle's kernels for it.");
-        return on_simulated_card(project);
-    }
-    cmd!(shell, "cargo bench --package=tallow-candle --features=cuda")
-        .args(["--bench=card", "--", "llama", "--rounds=1"])
-        .run()?;
+    println!("\nThe cards are simulated. No kernel ran, so this says nothing about speed.");
+    println!("docs/larger-than-the-card.md has the lines to add, and what they cost.");
     Ok(())
 }
 
-fn on_simulated_card(project: &Project) -> anyhow::Result<()> {
-    let build = project.simulated_cargo()?.arg("build");
-    let app = executable(build.args(CANDLE.with_cuda()), "candle-app")?;
-
+fn outcome(
+    project: &Project,
+    example: &Path,
+    job: &str,
+    card: &str,
+    enabled: bool,
+) -> anyhow::Result<String> {
     let scratch = project.shell.create_temp_dir()?;
     let report = scratch.path().join("report.json");
-    let run = |title, conf| {
-        let sim = project
-            .sim()?
-            .args(["--gpu=24GiB", "--sizes-only", "--report"])
-            .arg(&report);
-        let sim = sim.arg("--").arg(&app).env("TALLOW_CONF", conf);
-        step(title, || Ok(sim.quiet().run()?))?;
-        anyhow::Ok(serde_json::from_str(&project.shell.read_file(&report)?)?)
-    };
-    let reports: [Value; 2] = [
-        run("tallow off", "enabled:false")?,
-        run("tallow on", "enabled:true")?,
-    ];
+    let sim = project
+        .sim()?
+        .args(["--gpu", card, "--sizes-only", "--report"]);
+    // The simulated driver takes no host memory for the weights, so this machine need not have it.
+    let sim = sim
+        .arg(&report)
+        .arg("--")
+        .arg(example)
+        .args([job, "--host-budget=16GiB"]);
+    let sim = sim.env("TALLOW_CONF", format!("enabled:{enabled}"));
+    let run = sim.quiet().ignore_status().output()?;
 
-    let row = |title: &str, [off, on]: [String; 2]| println!("{title:<28}{off:>12}{on:>12}");
-    println!("\nLlama 7B decodes 48 tokens on a simulated card, as the driver saw it:\n");
-    row("", ["tallow off", "tallow on"].map(String::from));
-    for (title, prefixes) in CALLS {
-        let counts = reports.each_ref().map(|report| calls(report, prefixes));
-        row(title, counts.map(|count| count.to_string()));
+    let report: Value = serde_json::from_str(&project.shell.read_file(&report)?)?;
+    if report["out_of_memory"] == true {
+        return Ok("out of memory".into());
     }
-    let [off, on] = reports.each_ref().map(peak_in_mib);
-    row("peak memory, MiB", [off?, on?]);
-    println!("\nNo kernel ran, so this says nothing about speed. docs/performance.md does.");
-    Ok(())
-}
-
-fn calls(report: &Value, prefixes: &[&str]) -> u64 {
-    let calls = report["calls"].as_object().into_iter().flatten();
-    calls
-        .filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix)))
-        .filter_map(|(_, count)| count.as_u64())
-        .sum()
-}
-
-fn peak_in_mib(report: &Value) -> anyhow::Result<String> {
-    let peak = report["peak_bytes"][0].as_u64();
-    Ok((peak.context("the report has no peak")? >> 20).to_string())
+    let said = String::from_utf8_lossy(&run.stderr);
+    ensure!(run.status.success(), "the job `{job}` failed:\n{said}");
+    let peak = report["peak_bytes"][0]
+        .as_u64()
+        .context("the report has no peak")?;
+    Ok(format!(
+        "runs, in {:.1} GiB",
+        peak as f64 / f64::from(1 << 30)
+    ))
 }

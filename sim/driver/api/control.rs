@@ -59,6 +59,14 @@ extern "C" fn tallow_sim_block_filled(address: u64) {
     }
 }
 
+/// Says that only copies will touch the memory which was registered at `address`.
+#[unsafe(no_mangle)]
+extern "C" fn tallow_sim_store(address: u64) {
+    if let Some(mut call) = Call::unless_forked() {
+        call.note_store(address);
+    }
+}
+
 /// Names the owner of a block that has just begun, in `length` bytes of text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tallow_sim_block_owner(address: u64, bytes: u64, name: In<u8>, length: usize) {

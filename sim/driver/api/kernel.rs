@@ -69,6 +69,16 @@ export! { Needs::Init, driver_status;
     }
 }
 
+export! { Needs::Version(12040), driver_status;
+    fn cuFuncGetParamInfo(call, function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
+        let sizes = call.function(function)?.parameters.ok_or(Code::INVALID_VALUE)?;
+        size.offer(*sizes.get(index).ok_or(Code::INVALID_VALUE)?);
+        let place = |end: usize, size: usize| end.next_multiple_of(size.clamp(1, 8));
+        let end = sizes[..index].iter().fold(0, |end, &size| place(end, size) + size);
+        offset.set(place(end, sizes[index]))
+    }
+}
+
 fn launch(
     call: &mut Call,
     function: Handle,

@@ -29,6 +29,7 @@ const INTRODUCED: &[(&str, u32)] = &[
     ("cuStreamGetId", 12000),
     ("cuStreamBeginCaptureToGraph", 12030),
     ("cuStreamGetCaptureInfo_v3", 12030),
+    ("cuFuncGetParamInfo", 12040),
     ("cuCtxCreate_v4", 12050),
     ("cuCtxRecordEvent", 12050),
     ("cuEventElapsedTime_v2", 12080),

@@ -24,6 +24,8 @@ pub struct Physical {
     /// `None` for host memory.
     pub card: Option<usize>,
     pub contents: Option<Contents>,
+    /// Host memory in which an allocator keeps blocks of a card, and which the CPU never touches.
+    pub is_store: bool,
     pub history: History,
     /// Set for pages only.
     pub properties: Option<PageProperties>,
@@ -186,6 +188,16 @@ impl Driver {
         valid(last.is_none_or(|(_, region)| region.end <= start))?;
         self.insert_host_region(memory, bytes, Origin::Pinned { context });
         Ok(())
+    }
+
+    /// From now on the pinned memory at `address` is kept as a card's is, at little cost to the host.
+    pub fn note_store(&mut self, address: u64) {
+        let region = self.regions.get(&address);
+        if let Some(region) = region.filter(|one| matches!(one.origin, Origin::Pinned { .. })) {
+            let physical = &mut self.physical[region.physical];
+            physical.contents = self.settings.contents.then(Contents::sparse);
+            physical.is_store = true;
+        }
     }
 
     fn insert_host_region(&mut self, memory: HostMemory, bytes: u64, origin: Origin) -> u64 {

@@ -219,6 +219,13 @@ impl Driver {
         (self.region_at(address)).is_some_and(|(_, region)| self.home(region).is_some())
     }
 
+    fn is_store(&self, place: &Place) -> bool {
+        let &Place::Known(address) = place else {
+            return false;
+        };
+        (self.region_at(address)).is_some_and(|(_, one)| self.physical[one.physical].is_store)
+    }
+
     fn use_regions(
         &mut self,
         key: Key,
@@ -285,7 +292,8 @@ impl Driver {
                 ref from,
                 shape,
             } => {
-                let is_read_back = self.is_on_card(from) && !self.is_on_card(to);
+                let is_read_back =
+                    self.is_on_card(from) && !self.is_on_card(to) && !self.is_store(to);
                 let to = target(to, shape.extent(shape.to_pitch))?;
                 let from = span(from, shape.extent(shape.from_pitch));
                 match is_read_back && self.settings.harmless {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::{ptr, slice};
+use std::ptr;
 
 unsafe extern "C" {
     fn mmap(at: *mut c_void, len: usize, prot: i32, flags: i32, fd: i32, off: i64) -> *mut c_void;
@@ -11,7 +11,6 @@ unsafe extern "C" {
 
 const READ_WRITE: i32 = 0x3;
 const PRIVATE_ANONYMOUS_NO_RESERVE: i32 = 0x4022;
-static ZEROS: [u8; 4096] = [0; 4096];
 
 /// A range of host memory: the driver's own, or a caller's.
 pub struct HostMemory {
@@ -65,16 +64,7 @@ impl HostMemory {
     pub fn fill(&mut self, offset: u64, bytes: u64, value: u8) {
         let to = self.checked(offset, bytes as usize);
         // SAFETY: the range lies inside the memory.
-        let old = unsafe { slice::from_raw_parts(to, bytes as usize) };
-        // Pages that are only read take no memory, so a copy of zeros can be larger than the host.
-        if value != 0
-            || old
-                .chunks(ZEROS.len())
-                .any(|part| *part != ZEROS[..part.len()])
-        {
-            // SAFETY: likewise.
-            unsafe { to.write_bytes(value, bytes as usize) }
-        }
+        unsafe { to.write_bytes(value, bytes as usize) }
     }
 
     fn checked(&self, offset: u64, len: usize) -> *mut u8 {

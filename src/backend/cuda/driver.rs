@@ -117,6 +117,8 @@ driver_functions! {
     fn cuStreamSynchronize(stream: usize);
     fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32);
 
+    fn cuFuncGetParamInfo(function: usize, index: usize, offset: *mut usize, size: *mut usize);
+
     fn cuEventCreate(event: *mut usize, flags: u32);
     fn cuEventRecord(event: usize, stream: usize);
     fn cuEventQuery(event: usize);

@@ -103,7 +103,8 @@ fn so_does_a_use_by_another_thread_or_stream_during_the_turn() {
 }
 
 #[test]
-fn slices_whose_stream_was_not_named_do_not_stream() {
+#[allow(unsafe_code)]
+fn slices_whose_use_could_not_be_seen_do_not_stream() {
     run(card(GIB), |rig| {
         let stream = rig.context().per_thread_stream();
         let loader = rig.device.loader().budget(Size::bytes(4 * MIB));
@@ -113,6 +114,21 @@ fn slices_whose_stream_was_not_named_do_not_stream() {
                 .unwrap_err()
                 .to_string()
                 .contains("Name it with `Loader::stream`")
+        );
+
+        // SAFETY: there is only one stream.
+        unsafe { stream.context().disable_event_tracking() };
+        let loader = rig
+            .device
+            .loader()
+            .budget(Size::bytes(4 * MIB))
+            .stream(&stream);
+        let error = loader.load_layers(6, |index| weight(&stream, index));
+        assert!(
+            error
+                .unwrap_err()
+                .to_string()
+                .contains("event tracking is off")
         );
         rig.assert_nothing_is_left();
     });

@@ -7,6 +7,7 @@
 
 mod allocation;
 mod graphs;
+mod layers;
 mod limits;
 #[path = "../../examples/transformer/model.rs"]
 mod model;

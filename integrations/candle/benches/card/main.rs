@@ -6,6 +6,7 @@
 //!
 //! Every measurement is a process of its own, and the allocators take turns within each round.
 
+mod layers;
 mod measure;
 mod table;
 #[path = "../../examples/models/workloads/mod.rs"]
@@ -33,6 +34,10 @@ struct Args {
     /// Timed steps in a run [default: a few seconds' worth on an H100]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     steps: Option<u32>,
+
+    /// Run only the comparison of layers that stream, which otherwise follows everything
+    #[arg(long, conflicts_with = "models")]
+    layers: bool,
 
     /// Make one run in this process, and print it as JSON
     #[arg(long, value_name = "ALLOCATOR", requires = "models")]
@@ -69,6 +74,10 @@ fn main() -> anyhow::Result<()> {
         return Ok(());
     }
 
+    if args.layers {
+        return layers::run(args.steps);
+    }
+
     table::print_heading(&measure::card_name()?);
     for &model in models {
         // The driver compiles each kernel once and caches it on disk, at the first run's expense.
@@ -86,6 +95,9 @@ fn main() -> anyhow::Result<()> {
         );
     }
     println!("\nEach model gave the same outputs, bit for bit, in all its runs.");
+    if args.models.is_empty() {
+        layers::run(args.steps)?;
+    }
     Ok(())
 }
 

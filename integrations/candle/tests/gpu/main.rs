@@ -12,6 +12,7 @@ mod arena;
 mod device;
 mod driver_calls;
 mod fragmentation;
+mod layers;
 mod limits;
 mod models;
 mod planning;

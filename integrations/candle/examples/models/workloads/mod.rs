@@ -7,7 +7,7 @@ mod bert;
 mod llama;
 mod threads;
 mod training;
-mod weights;
+pub mod weights;
 
 use candle_core::{Device, Result, Tensor};
 
