@@ -29,6 +29,7 @@ mod runtime;
 mod safeguard;
 mod shim;
 mod size;
+mod stacks;
 mod sync;
 mod weights;
 
@@ -38,7 +39,7 @@ pub use backend::Status;
 pub use books::{Breakdown, Gauge, MemoryInfo, Reuse, Shortage, Stats};
 pub use buffer::{Buffer, Element, PinnedBuffer};
 pub use card::SleepError;
-pub use config::{Captures, Config, ConfigError};
+pub use config::{Backtraces, Captures, Config, ConfigError};
 /// The version of cudarc that buffers and arenas work with.
 pub use cudarc;
 pub use device::{
@@ -57,6 +58,7 @@ pub use weights::{Layers, Loader, Turn};
 pub mod __private {
     pub use crate::hook::entries::{self, entry_points};
     pub use crate::install::{check_settings, install_preloaded};
+    pub use crate::stacks::is_own_code;
 
     /// Opens the driver, and stands in front of it.
     pub mod shim {

@@ -14,6 +14,7 @@ use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::lanes::Lane;
 use crate::order::Wait;
+use crate::stacks;
 
 /// Dropping it gives up the addresses that the block has not grown into, but not the block.
 pub(crate) struct GrowableBlock {
@@ -108,7 +109,9 @@ impl GrowableBlock {
             (unmapped >= bytes).then_some(self.block.end)
         };
         let start = start.ok_or(Status::OUT_OF_MEMORY)?;
-        let request = Request::new(self.size() + bytes, self.label).ok_or(Status::OUT_OF_MEMORY)?;
+        let size = self.size() + bytes;
+        let request =
+            Request::new(size, stacks::tag(self.label, size)).ok_or(Status::OUT_OF_MEMORY)?;
         gatherer.fill(start..start + bytes, request)?;
         self.block = start - self.size()..start + bytes;
         Ok(())

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::Size;
+pub use reports::Backtraces;
 pub(crate) use reports::Reports;
 
 const VARIABLE: &str = "TALLOW_CONF";
@@ -237,7 +238,7 @@ const KEYS: &[(&str, Setter)] = &[
         Ok(config.trace_ring(reports::count(text)?))
     }),
     ("backtraces", |config, text| {
-        Ok(config.backtraces(switch(text)?))
+        Ok(config.backtraces(reports::backtraces(text)?))
     }),
     ("live_at_exit", |config, text| {
         Ok(config.live_at_exit(switch(text)?))

@@ -1,15 +1,51 @@
 //! The settings that say what tallow writes down.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use super::{Config, ConfigError};
+use super::{Config, ConfigError, switch};
+use crate::parse_size;
+
+/// Which blocks keep the call stack that allocated them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backtraces {
+    /// None.
+    Off,
+    /// As many as take under a hundredth of the program's time, each with a chance that goes by its
+    /// size. Reports estimate the rest from those.
+    Sampled,
+    /// On average one in so many bytes, and so every block of at least that size.
+    Every(u64),
+    /// All, which is slow.
+    All,
+}
+
+impl From<bool> for Backtraces {
+    fn from(all: bool) -> Self {
+        if all { Self::All } else { Self::Off }
+    }
+}
+
+/// As in `TALLOW_CONF`.
+impl fmt::Display for Backtraces {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Off => f.write_str("false"),
+            Self::Sampled => f.write_str("sampled"),
+            Self::Every(bytes) => bytes.fmt(f),
+            Self::All => f.write_str("true"),
+        }
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Reports {
     pub(crate) trace: Option<PathBuf>,
     pub(crate) trace_ring: Option<NonZeroUsize>,
-    pub(crate) backtraces: bool,
+    /// `None` leaves it to whether this is a dry run.
+    pub(crate) backtraces: Option<Backtraces>,
     pub(crate) live_at_exit: bool,
 }
 
@@ -35,10 +71,10 @@ impl Config {
         self
     }
 
-    /// Whether to keep the call stack of every block, for reports and traces. It is slow,
-    /// and for GPUs only.
-    pub fn backtraces(mut self, backtraces: bool) -> Self {
-        self.reports.backtraces = backtraces;
+    /// Which blocks keep their call stacks, so that reports and traces name the program's own
+    /// functions: with `true`, all. It is for GPUs only.
+    pub fn backtraces(mut self, backtraces: impl Into<Backtraces>) -> Self {
+        self.reports.backtraces = Some(backtraces.into());
         self
     }
 
@@ -64,6 +100,20 @@ pub(super) fn path(text: &str) -> Result<&str, String> {
     Some(text)
         .filter(|text| !text.is_empty())
         .ok_or_else(|| "it needs the name of a file".into())
+}
+
+pub(crate) fn backtraces(text: &str) -> Result<Backtraces, String> {
+    if text.eq_ignore_ascii_case("sampled") {
+        return Ok(Backtraces::Sampled);
+    }
+    let every = |_| parse_size(text).map(Backtraces::Every);
+    let understood = switch(text).map(Backtraces::from).or_else(every);
+    match understood {
+        Ok(Backtraces::Every(0)) | Err(_) => Err(format!(
+            "{text:?} is not one of true, false, sampled, or a size above 0"
+        )),
+        Ok(backtraces) => Ok(backtraces),
+    }
 }
 
 pub(super) fn count(text: &str) -> Result<usize, String> {

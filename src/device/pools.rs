@@ -10,6 +10,7 @@ use crate::books;
 use crate::card::Card;
 use crate::install::installed;
 use crate::order::Wait;
+use crate::report::Label;
 use crate::runtime::scopes::{Choice, OpenPool};
 use crate::runtime::{self, routes};
 use crate::{Adapter, Device, Error, Location, Size, Stats};
@@ -148,6 +149,23 @@ impl Pool {
     }
 }
 
+/// The choices that were in force on one thread, to be taken to another.
+struct Binding<A: Adapter> {
+    device: Device<A>,
+    pool: Pool,
+    label: Label,
+}
+
+impl<A: Adapter> Binding<A> {
+    fn run<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
+        let labelled = || match self.label {
+            Label(0) => Ok(work()),
+            Label(label) => self.device.choosing(Choice::Label(label), work),
+        };
+        self.device.with_pool(&self.pool, labelled)?
+    }
+}
+
 fn in_bytes(size: Option<Size>, card: &Card) -> u64 {
     size.map_or(u64::MAX, |size| size.of(card.properties().capacity))
 }
@@ -240,7 +258,7 @@ impl<A: Adapter> Device<A> {
         self.choosing(Choice::Pool(self.open_pool_of(pool)?), work)
     }
 
-    /// Ties `work` to the pool that is current now, wherever and whenever it runs.
+    /// Ties `work` to the pool and the label that are current now, wherever and whenever it runs.
     ///
     /// ```no_run
     /// # let device = tallow::device(0)?;
@@ -256,12 +274,12 @@ impl<A: Adapter> Device<A> {
     where
         F: FnOnce() -> T,
     {
-        let (device, pool) = (self.clone(), self.serving_pool());
-        move || device.with_pool(&pool, work)
+        let binding = self.binding();
+        move || binding.run(work)
     }
 
-    /// Like [`Self::bind`], for a future. The pool is in force while the future is polled, and
-    /// only then, so tasks that share a thread do not share a pool.
+    /// Like [`Self::bind`], for a future. They are in force while the future is polled, and
+    /// only then, so tasks that share a thread share neither.
     ///
     /// The result fails, and drops `future`, only if another thread is in a device-wide scope when
     /// it is polled.
@@ -269,16 +287,28 @@ impl<A: Adapter> Device<A> {
         &self,
         future: F,
     ) -> impl Future<Output = Result<F::Output, Error>> + use<A, F> {
-        let (device, pool) = (self.clone(), self.serving_pool());
+        let binding = self.binding();
         async move {
             let mut future = pin!(future);
             poll_fn(
-                |context| match device.with_pool(&pool, || future.as_mut().poll(context)) {
+                |context| match binding.run(|| future.as_mut().poll(context)) {
                     Ok(progress) => progress.map(Ok),
                     Err(error) => Poll::Ready(Err(error)),
                 },
             )
             .await
+        }
+    }
+
+    fn binding(&self) -> Binding<A> {
+        let shared = self.gpu().ok().or_else(|| self.observed());
+        let shared = shared.filter(|gpu| gpu.scopes().is_held_by_this_thread());
+        Binding {
+            device: self.clone(),
+            pool: self.serving_pool(),
+            label: shared.map_or(Label::current(), |gpu| {
+                Label::in_force_on(gpu.card().ordinal())
+            }),
         }
     }
 

@@ -51,7 +51,7 @@ pub fn with_label<T>(name: &str, work: impl FnOnce() -> T) -> T {
 
 impl Label {
     /// The calling thread's.
-    fn current() -> Self {
+    pub(crate) fn current() -> Self {
         Self(scopes::thread_label())
     }
 

@@ -3,7 +3,7 @@
 //! All of it watches the cards from outside, as [`Observer`]s. Unless a recording or backtraces
 //! are switched on, nothing here runs on a hit but the read of the thread's label.
 
-mod backtraces;
+mod census;
 mod exit;
 pub(crate) mod host;
 mod labels;
@@ -20,7 +20,7 @@ mod snapshot;
 use std::sync::Arc;
 
 use crate::lanes::Observer;
-use crate::{Config, Error};
+use crate::{Backtraces, Config, Error, stacks};
 
 pub(crate) use labels::Label;
 pub use labels::with_label;
@@ -31,21 +31,22 @@ pub use owners::{Owner, Site};
 pub use recording::write_trace;
 pub use snapshot::{Diff, Snapshot};
 
+/// Exact for all blocks that matter to a peak, and the same in every run.
+const DRY_RUN_STACKS: Backtraces = Backtraces::Every(64 << 10);
+
 /// Finds out whether [`start`] would succeed, and leaves no mark.
 pub(crate) fn check(config: &Config) -> Result<(), Error> {
     config.reports.check()?;
     recording::check(&config.reports)
 }
 
-/// Starts what `config` asks for, and returns the observers for every card in the order that they
-/// must be told: the recorder writes what the one before it has captured.
+/// Starts what `config` asks for, and returns the observers for every card.
 pub(crate) fn start(config: &Config) -> Result<Vec<Arc<dyn Observer>>, Error> {
     let reports = &config.reports;
     reports.check()?;
     let mut observers: Vec<Arc<dyn Observer>> = vec![Arc::new(refusals::Keeper)];
-    if reports.backtraces {
-        observers.push(Arc::new(backtraces::Tracer));
-    }
+    let by_default = recording::for_dry_run(reports).map_or(Backtraces::Off, |_| DRY_RUN_STACKS);
+    stacks::set_backtraces(reports.backtraces.unwrap_or(by_default));
     observers.extend(recording::start(reports)?);
     exit::arrange(reports);
     Ok(observers)

@@ -155,10 +155,10 @@ impl OutOfMemory {
                 "{} is held outside tallow. Look for other processes with `nvidia-smi`, and free {lacking} or more.",
                 Bytes(self.elsewhere)
             ),
-            Cause::LiveBlocks => match self.owners.first().and_then(|owner| owner.label.as_deref()) {
-                Some(label) => format!("Free {lacking} or more. {label:?} holds the most: shrink it, or use a smaller batch."),
+            Cause::LiveBlocks => match self.owners.first().and_then(|owner| owner.label.as_ref().or(owner.function.as_ref())) {
+                Some(name) => format!("Free {lacking} or more. {name:?} holds the most: shrink it, or use a smaller batch."),
                 None => format!(
-                    "Free {lacking} or more, as with a smaller batch. To see who holds the memory, use `tallow::with_label` or TALLOW_CONF=backtraces:true."
+                    "Free {lacking} or more, as with a smaller batch. To see who holds the memory, use `tallow::with_label` or TALLOW_CONF=backtraces:sampled."
                 ),
             },
         }

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::backtraces::Stack;
-use super::labels::{Label, printable};
+use super::census::{self, Amount};
+use super::labels::printable;
 use crate::Bytes;
 use crate::card::Card;
-use crate::runtime::Runtime;
+use crate::stacks::function_of;
 
 const DEFAULT_POOL: &str = "default";
 const SHOWN_OWNERS: usize = 10;
@@ -17,29 +17,34 @@ const DETAILED_OWNERS: usize = 3;
 const SHOWN_SITES: usize = 2;
 const SHOWN_FRAMES: usize = 4;
 
-/// The live blocks that have one label and come from one pool.
+/// The live blocks of one pool that have one label, or have none and come from one function.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Owner {
     /// What [`with_label`](crate::with_label) was given, with the scopes around it.
     pub label: Option<String>,
+    /// Without a label, the innermost function of the program's own, if backtraces were on.
+    pub function: Option<String>,
     /// The pool's name. `None` for blocks that the driver serves.
     pub pool: Option<String>,
     /// How many blocks there are.
     pub blocks: u64,
     /// The bytes that they were asked to have.
     pub bytes: u64,
-    /// Where they were allocated, largest first. Empty unless backtraces are on.
+    /// Whether its figures, or those of its sites, come from samples. All owners still add up.
+    pub is_estimate: bool,
+    /// Where they were allocated, largest first. Empty unless backtraces were on.
     pub sites: Vec<Site>,
 }
 
 /// The blocks of an [`Owner`] that one chain of calls allocated.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Site {
-    /// The calls, innermost first. They have files and lines if the program has debug information.
+    /// The calls in the program's own code, innermost first. They have files and lines if the
+    /// program has debug information.
     pub frames: Vec<String>,
     /// How many blocks there are.
     pub blocks: u64,
@@ -47,99 +52,79 @@ pub struct Site {
     pub bytes: u64,
 }
 
-/// A number of blocks and their bytes.
-type Amount = (u64, u64);
+impl Owner {
+    /// What reports call it: its label, else its function, else its kind.
+    pub fn name(&self) -> &str {
+        match (self.label.as_ref().or(self.function.as_ref()), &self.pool) {
+            (Some(name), _) => name,
+            (None, Some(_)) => "unlabelled",
+            (None, None) => "plain allocations",
+        }
+    }
+
+    /// What makes it the same owner in another snapshot.
+    fn key(&self) -> [Option<&str>; 3] {
+        [&self.label, &self.function, &self.pool].map(Option::as_deref)
+    }
+}
 
 /// The owners on `card`, largest first. It makes no call to the driver.
 pub(super) fn on(card: &Card) -> Vec<Owner> {
-    let own = card.lanes().live_blocks(None);
-    let own = own.iter().map(|(pool, block)| (Some(pool.name()), *block));
-    let drivers = Runtime::if_open().map(|runtime| runtime.driver_blocks().on(card));
-    let drivers = drivers.into_iter().flatten().map(|block| (None, block));
-
-    let mut by_stack = BTreeMap::new();
-    for (pool, block) in own.chain(drivers) {
-        let stack = Stack::of_block(block.address);
-        let key = (
-            Label(block.label),
-            pool,
-            stack.as_ref().map(|stack| stack.id),
-        );
-        let (_, (blocks, bytes)) = by_stack.entry(key).or_insert((stack, (0, 0)));
-        *blocks += 1;
-        *bytes += block.requested;
-    }
-
     // Different scopes can have one path, and different stacks the same frames.
-    let mut by_name = BTreeMap::<_, BTreeMap<Vec<String>, Amount>>::new();
-    for ((label, pool, _), (stack, (blocks, bytes))) in by_stack {
-        let frames = stack
-            .map(|stack| stack.frames().to_vec())
-            .unwrap_or_default();
-        let site = by_name
-            .entry((label.path(), pool))
-            .or_default()
-            .entry(frames)
-            .or_default();
-        *site = (site.0 + blocks, site.1 + bytes);
+    let mut by_name = BTreeMap::<_, (bool, BTreeMap<Vec<String>, Amount>)>::new();
+    for share in census::of(card) {
+        let frames = share.stack.as_ref().map_or(&[][..], |stack| stack.frames());
+        let label = share.label.path().as_deref().map(String::from);
+        let function = frames.first().filter(|_| label.is_none());
+        let key = (label, function.map(|frame| function_of(frame)), share.pool);
+        let (is_estimate, sites) = by_name.entry(key).or_default();
+        *is_estimate |= share.is_estimate;
+        *sites.entry(frames.to_vec()).or_default() += share.amount;
     }
-    let owners = by_name.into_iter().map(|((label, pool), sites)| {
-        let sites = sites.into_iter().map(|(frames, (blocks, bytes))| Site {
+    let owner = |((label, function, pool), (is_estimate, sites)): (_, (_, BTreeMap<_, _>))| {
+        let site = |(frames, Amount { blocks, bytes })| Site {
             frames,
             blocks,
             bytes,
-        });
-        let mut sites: Vec<_> = sites.collect();
+        };
+        let mut sites: Vec<_> = sites.into_iter().map(site).collect();
         Owner {
-            label: label.as_deref().map(String::from),
-            pool: pool.map(String::from),
+            label,
+            function,
+            pool,
             blocks: sites.iter().map(|site| site.blocks).sum(),
             bytes: sites.iter().map(|site| site.bytes).sum(),
-            sites: sites
-                .extract_if(.., |site| !site.frames.is_empty())
-                .collect(),
+            is_estimate,
+            sites: (sites.extract_if(.., |site| !site.frames.is_empty())).collect(),
         }
-    });
-    largest_first(owners)
+    };
+    largest_first(by_name.into_iter().map(owner))
 }
 
 /// What the owners in `these` have more than in `those`, largest first.
 pub(super) fn excess(these: &[Owner], those: &[Owner]) -> Vec<Owner> {
-    let nobody = Owner::default();
-    let those: BTreeMap<_, _> = those
-        .iter()
-        .map(|owner| ((&owner.label, &owner.pool), owner))
-        .collect();
+    let (nobody, nowhere) = (Owner::default(), Site::default());
+    let those: BTreeMap<_, _> = those.iter().map(|owner| (owner.key(), owner)).collect();
+    let gain = |now: u64, before| now.checked_sub(before).filter(|&bytes| bytes > 0);
     largest_first(these.iter().filter_map(|this| {
-        let that = those
-            .get(&(&this.label, &this.pool))
-            .copied()
-            .unwrap_or(&nobody);
+        let that = those.get(&this.key()).copied().unwrap_or(&nobody);
         let sites = this.sites.iter().filter_map(|site| {
             let twin = that.sites.iter().find(|twin| twin.frames == site.frames);
-            let (blocks, bytes) = gain(
-                (site.blocks, site.bytes),
-                twin.map_or((0, 0), |twin| (twin.blocks, twin.bytes)),
-            )?;
+            let twin = twin.unwrap_or(&nowhere);
             Some(Site {
+                bytes: gain(site.bytes, twin.bytes)?,
+                blocks: site.blocks.saturating_sub(twin.blocks),
                 frames: site.frames.clone(),
-                blocks,
-                bytes,
             })
         });
-        let (blocks, bytes) = gain((this.blocks, this.bytes), (that.blocks, that.bytes))?;
         Some(Owner {
-            label: this.label.clone(),
-            pool: this.pool.clone(),
-            blocks,
-            bytes,
+            bytes: gain(this.bytes, that.bytes)?,
+            blocks: this.blocks.saturating_sub(that.blocks),
+            is_estimate: this.is_estimate || that.is_estimate,
             sites: sites.collect(),
+            ..this.clone()
         })
     }))
-}
-
-fn gain(now: Amount, before: Amount) -> Option<Amount> {
-    (now.1 > before.1).then(|| (now.0.saturating_sub(before.0), now.1 - before.1))
 }
 
 fn largest_first(owners: impl Iterator<Item = Owner>) -> Vec<Owner> {
@@ -152,7 +137,7 @@ fn largest_first(owners: impl Iterator<Item = Owner>) -> Vec<Owner> {
 }
 
 /// A table of the largest owners. Each row starts a new line.
-pub(super) struct Table<'a>(pub(super) &'a [Owner]);
+pub struct Table<'a>(pub &'a [Owner]);
 
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -167,13 +152,17 @@ impl fmt::Display for Table<'_> {
             for site in owner.sites.iter().take(sites) {
                 let mut lead = Bytes(site.bytes).to_string() + " from";
                 for frame in site.frames.iter().take(SHOWN_FRAMES) {
-                    write!(f, "\n{lead:>31} {frame}")?;
+                    write!(f, "\n{lead:>31} {}", printable(frame))?;
                     lead = "in".into();
                 }
             }
         }
         if !rest.is_empty() {
-            let bytes = Bytes(rest.iter().map(|owner| owner.bytes).sum());
+            let bytes = Bytes(
+                rest.iter()
+                    .map(|owner| owner.bytes)
+                    .fold(0, u64::saturating_add),
+            );
             write!(f, "\n  {bytes:>11}  {} smaller owners", rest.len())?;
         }
         Ok(())
@@ -183,9 +172,14 @@ impl fmt::Display for Table<'_> {
 /// Names the owner and counts its blocks, as in `kv-cache (64 blocks)`.
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let label = printable(self.label.as_deref().unwrap_or("unlabelled"));
+        let name = printable(self.name());
+        let about = if self.is_estimate && self.label.is_none() {
+            "about "
+        } else {
+            ""
+        };
         let plural = if self.blocks == 1 { "" } else { "s" };
-        write!(f, "{label} ({} block{plural}", self.blocks)?;
+        write!(f, "{name} ({about}{} block{plural}", self.blocks)?;
         match self.pool.as_deref() {
             Some(DEFAULT_POOL) => write!(f, ")"),
             Some(pool) => write!(f, " in pool {pool:?})"),

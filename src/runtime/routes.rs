@@ -12,7 +12,9 @@ use super::scopes::{self, OpenPool};
 use super::{Runtime, serving};
 use crate::backend::cuda::{Driver, NamedStream, capture};
 use crate::card::Card;
+use crate::heap::Request;
 use crate::lanes::Lane;
+use crate::{Backtraces, stacks};
 
 thread_local! {
     static ROUTES: RefCell<Routes> = const {
@@ -49,6 +51,8 @@ pub(crate) struct Route {
     is_chosen: bool,
     /// The debug mode has to see every call, so there no route makes hits.
     allows_hits: bool,
+    /// It allows hits, and no stacks are sampled.
+    is_plain: bool,
     /// The label of the device-wide scope, or 0.
     device_label: u32,
     /// Weak, or an idle thread would keep the pool open. `None` for the default pool.
@@ -73,6 +77,17 @@ impl Route {
     #[inline]
     pub(crate) fn label(&self) -> u32 {
         scopes::label_or(self.device_label)
+    }
+
+    #[inline(always)]
+    fn hit(&self, bytes: u64, tag: u32) -> Option<u64> {
+        (self.card.lanes()).try_allocate(&self.lane, Request::new(bytes, tag)?)
+    }
+
+    #[cold]
+    fn hit_with_stack(&self, bytes: u64) -> Option<u64> {
+        let tag = || stacks::tag(self.label(), bytes);
+        (self.is_chosen && self.allows_hits).then(|| self.hit(bytes, tag()))?
     }
 
     fn open(self) -> Option<OpenRoute> {
@@ -105,15 +120,15 @@ impl Key {
     }
 }
 
-/// Runs `hit` on the thread's known route for new blocks on `stream`.
+/// A hit on the thread's known route for new blocks on `stream`.
 #[inline(always)]
-pub(super) fn try_allocate<T>(
-    stream: NamedStream,
-    hit: impl FnOnce(&Route) -> Option<T>,
-) -> Option<T> {
+pub(super) fn try_allocate(stream: NamedStream, bytes: u64) -> Option<u64> {
     with_known(stream, move |routes, key| {
         let route = routes.iter().find(|route| route.key == key)?;
-        (route.is_chosen & route.allows_hits).then(|| hit(route))?
+        match route.is_chosen & route.is_plain {
+            true => route.hit(bytes, route.label()),
+            false => route.hit_with_stack(bytes),
+        }
     })
 }
 
@@ -181,13 +196,15 @@ fn make(runtime: &'static Runtime, gpus: &'static Gpus, stream: NamedStream) -> 
     let (device_pool, device_label) = gpu.scopes().in_force();
     let open = chosen.or(device_pool);
     let pool = (open.as_ref()).map_or(card.default_pool(), |open| open.pool());
+    let allows_hits = !gpus.config().is_debugging();
     let route = Route {
         key,
         card,
         lane: card.lanes().open(pool, &known.timeline),
         choice,
         is_chosen: true,
-        allows_hits: !gpus.config().is_debugging(),
+        allows_hits,
+        is_plain: allows_hits && stacks::backtraces() == Backtraces::Off,
         device_label,
         pool: open.as_ref().map(Arc::downgrade),
     };

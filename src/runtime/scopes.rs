@@ -114,6 +114,12 @@ impl DeviceScopes {
         scoped.or(state.current_pool.as_ref()).cloned()
     }
 
+    /// Whether this thread is in a device-wide scope.
+    pub(crate) fn is_held_by_this_thread(&self) -> bool {
+        let this = thread::current().id();
+        (self.0.read().holder).is_some_and(|(holder, _)| holder == this)
+    }
+
     pub(crate) fn set_current_pool(&self, pool: Option<Arc<OpenPool>>) {
         let _earlier = (self.0).update(|state| std::mem::replace(&mut state.current_pool, pool));
     }

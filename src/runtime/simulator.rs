@@ -12,6 +12,7 @@ use crate::card::Card;
 use crate::heap::Block;
 use crate::lanes::{Event, Observer};
 use crate::shim::driver_symbol;
+use crate::stacks::Origin;
 
 /// Gives the text of a block's label, if it has one.
 pub(crate) type LabelText = fn(u32) -> Option<Arc<str>>;
@@ -71,7 +72,7 @@ impl RaceDetector {
             true => (self.begin_shared)(block.address, block.size),
             false => (self.begin)(block.address, block.size),
         }
-        let owner = match (self.label_text)(block.label) {
+        let owner = match (self.label_text)(Origin::of(block.label).label) {
             Some(label) => format!("{label:?} in the pool {:?}", pool.name()),
             None => format!("the pool {:?}", pool.name()),
         };

@@ -21,6 +21,7 @@ mod layers;
 mod limits;
 mod neighbours;
 mod overflow;
+mod owners;
 #[cfg(feature = "spill")]
 mod plans;
 mod platforms;

@@ -199,26 +199,6 @@ fn measurements_nest_and_leave_the_peaks_alone() {
 }
 
 #[test]
-fn backtraces_tell_unlabelled_blocks_apart() {
-    #[inline(never)]
-    fn load_weights(rig: &Rig) -> u64 {
-        std::hint::black_box(rig.allocate(8 * MIB))
-    }
-
-    run_with(card(GIB), Config::default().backtraces(true), |rig| {
-        rig.allocate(MIB);
-        load_weights(rig);
-        let sites = rig.device.snapshot().owners.remove(0).sites;
-        let is_loading = |frame: &String| frame.contains("::load_weights");
-        let found: Vec<_> = sites
-            .iter()
-            .map(|site| (site.bytes, site.frames.iter().any(is_loading)))
-            .collect();
-        assert_eq!(found, [(8 * MIB, true), (MIB, false)], "{sites:#?}");
-    });
-}
-
-#[test]
 fn labels_stay_on_one_line_in_a_report() {
     run(card(GIB), |rig| {
         with_label("a\nb\x1b[2J", || rig.allocate(MIB));

@@ -166,7 +166,7 @@ impl<'a> Groups<'a> {
             blocks: tally.blocks,
             colour: self.colour_of_group[tally.group],
             stack: frames
-                .filter(|frame| frame.line > 0)
+                .filter(|frame| frame.line > 0 || frame.is_own())
                 .map(|frame| frame.short())
                 .collect(),
         }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::html::Document;
 use crate::trace::{self, Trace};
 
-/// A label, a pool, or where the program names neither, a range of sizes.
+/// A label, a function of the program's own, a pool, or where there are none, a range of sizes.
 #[derive(Serialize)]
 pub struct Owner {
     pub name: String,

@@ -2,6 +2,8 @@
 
 use std::hash::Hash;
 
+use tallow::__private::is_own_code;
+
 use super::limits;
 
 type Set<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
@@ -116,18 +118,18 @@ impl Owners {
     }
 
     /// What a person would call the owner: its label, else the innermost call that the program
-    /// itself made, else its pool.
+    /// itself made, else the innermost in a Python library, else its pool.
     pub fn name(&self, id: OwnerId) -> Option<String> {
         if !self.label(id).is_empty() {
             return Some(self.label(id).to_owned());
         }
-        let mut sourced = self.stack(id).filter(Frame::is_in_python_or_rust);
-        let mut own = sourced.clone().filter(|frame| !frame.is_in_library());
-        match own
-            .next()
-            .or_else(|| sourced.next())
-            .or_else(|| self.stack(id).next())
-        {
+        let stack = || self.stack(id);
+        let in_python = stack().filter(|frame| frame.file.ends_with(".py"));
+        // Under Python, the compiled frames are its own and PyTorch's, whatever they are called.
+        let call = (in_python.clone().find(Frame::is_own))
+            .or_else(|| in_python.clone().next())
+            .or_else(|| stack().find(Frame::is_own));
+        match call {
             Some(frame) => Some(frame.short()),
             None => Some(self.pool(id))
                 .filter(|pool| !pool.is_empty())
@@ -137,20 +139,15 @@ impl Owners {
 }
 
 impl Frame<'_> {
-    fn is_in_python_or_rust(&self) -> bool {
-        self.file.ends_with(".py") || self.file.ends_with(".rs")
-    }
-
-    fn is_in_library(&self) -> bool {
-        const LIBRARY_FOLDERS: [&str; 4] = ["site-packages", "dist-packages", ".cargo", "rustc"];
-        (self.file.split(['/', '\\'])).any(|folder| LIBRARY_FOLDERS.contains(&folder))
+    pub fn is_own(&self) -> bool {
+        is_own_code(self.function, self.file)
     }
 
     /// As in `forward (model.py:39)`.
     pub fn short(&self) -> String {
         match self.file.rsplit(['/', '\\']).next() {
             Some(file) if self.line > 0 => format!("{} ({file}:{})", self.function, self.line),
-            _ => self.function.to_owned(),
+            _ => self.function.trim_end_matches("::{{closure}}").to_owned(),
         }
     }
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::report::Label;
-use crate::report::backtraces::Stack;
 use crate::report::labels::printable;
+use crate::stacks::Stack;
 
 const COLUMNS: &str = "op,id,bytes,stream,device,address,time_us,available,pool,stack,label";
 
@@ -90,10 +90,10 @@ impl Writer {
             },
             ..
         } = entry
-            && self.stacks.insert(stack.id)
+            && self.stacks.insert(stack.id())
         {
             for frame in stack.frames() {
-                writeln!(self.file, "frame,,,,,,,,,{},{}", stack.id, Field(frame))?;
+                writeln!(self.file, "frame,,,,,,,,,{},{}", stack.id(), Field(frame))?;
             }
         }
         let file = &mut self.file;
@@ -146,7 +146,7 @@ impl fmt::Display for Owner {
             .as_ref()
             .filter(|stack| !stack.frames().is_empty())
         {
-            write!(f, "{}", stack.id)?;
+            write!(f, "{}", stack.id())?;
         }
         write!(
             f,

@@ -10,19 +10,20 @@ mod ring_file;
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 use std::process;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::Label;
-use super::backtraces::Stack;
 use crate::Error;
 use crate::books::Pool;
 use crate::card::Card;
 use crate::config::Reports;
 use crate::heap::Block;
 use crate::lanes::{Event, Observer};
+use crate::stacks::{Origin, Stack};
 use crate::sync::{Mutex, Rank};
 use destination::Destination;
 use format::{Entry, Owner, Row, Writer};
@@ -54,9 +55,14 @@ pub fn write_trace() -> Result<(), Error> {
         .map_err(|error| recorder.destination.error(&error))
 }
 
+/// Where `tallow sim` wants the trace, unless the program records one for itself.
+pub(super) fn for_dry_run(reports: &Reports) -> Option<PathBuf> {
+    let pattern = std::env::var_os(DRY_RUN_VARIABLE).filter(|_| reports.trace.is_none());
+    pattern.map(Into::into)
+}
+
 pub(super) fn start(reports: &Reports) -> Result<Option<Arc<dyn Observer>>, Error> {
-    let for_dry_run = || std::env::var_os(DRY_RUN_VARIABLE).map(Into::into);
-    let Some(pattern) = reports.trace.clone().or_else(for_dry_run) else {
+    let Some(pattern) = reports.trace.clone().or_else(|| for_dry_run(reports)) else {
         return Ok(None);
     };
     // The CPU and the GPUs share one.
@@ -212,12 +218,13 @@ impl State {
     fn allocation(&mut self, pool: &Pool, block: Block, stream: Option<u64>) -> Entry {
         self.next_id += 1;
         self.ids.insert(block.address, self.next_id);
+        let origin = Origin::of(block.label);
         Entry::Allocate {
             id: self.next_id,
             bytes: block.requested,
             stream,
             address: block.address,
-            owner: self.owner(pool, Label(block.label), Stack::of_block(block.address)),
+            owner: self.owner(pool, Label(origin.label), origin.stack().cloned()),
         }
     }
 

@@ -14,17 +14,14 @@ use crate::runtime::arena_blocks::ArenaBlock;
 use crate::runtime::graph_pool::Branch;
 use crate::runtime::{Runtime, routes, serving};
 use crate::safeguard::Safeguard;
+use crate::stacks;
 
 /// What the debug mode fills a freed block with: NaN as a float of any width, and -1 as an integer.
 const POISON: u8 = 0xFF;
 
 #[inline(always)]
 pub(crate) fn allocate(bytes: usize, stream: NamedStream) -> Outcome<u64> {
-    let hit = routes::try_allocate(stream, move |route| {
-        let request = Request::new(bytes as u64, route.label())?;
-        route.card().lanes().try_allocate(route.lane(), request)
-    });
-    hit.map_or_else(|| allocate_slowly(bytes, stream), Ok)
+    routes::try_allocate(stream, bytes as u64).map_or_else(|| allocate_slowly(bytes, stream), Ok)
 }
 
 #[cold]
@@ -47,7 +44,8 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
         return call();
     }
     let (card, lane) = (route.card(), route.lane());
-    let served = match (Request::new(bytes as u64, route.label()), branch) {
+    let tag = stacks::tag(route.label(), bytes as u64);
+    let served = match (Request::new(bytes as u64, tag), branch) {
         (Some(request), None) => card.allocate(lane, request),
         (Some(request), Some(branch)) => branch.allocate(card, request),
         (None, _) if bytes == 0 => {

@@ -11,6 +11,7 @@ use crate::books::Pool;
 use crate::heap::Request;
 use crate::order::Wait;
 use crate::runtime::{Runtime, enabled, observing, routes, serving};
+use crate::stacks;
 
 thread_local! {
     /// The size of the request that a pool with a limit has just refused, and that pool's id.
@@ -84,7 +85,7 @@ pub(crate) fn allocate(
     let Some(gpu) = gpu.ok().filter(|_| bytes > 0 && !is_captured) else {
         return call();
     };
-    let (card, label) = (gpu.card(), gpu.scopes().label());
+    let (card, label) = (gpu.card(), stacks::tag(gpu.scopes().label(), bytes));
     let outcome = if gpus.config().observe_only {
         call().inspect(|&address| {
             if let Some(request) = Request::new(bytes, label) {

@@ -1,6 +1,7 @@
 use serde_json::Value;
 
 use super::*;
+use crate::trace::owners::{Frame, Owners};
 use crate::trace::{Format, limits, perfetto, pytorch};
 
 #[test]
@@ -12,6 +13,30 @@ fn blocks_and_segments_older_than_the_history_count() {
         (trace.format, peak.live, peak.reserved),
         (Format::PyTorch, 2310, 4096 + 8192)
     );
+}
+
+#[test]
+fn pytorchs_unwinder_owns_nothing() {
+    let owner = |functions: &[&str]| {
+        let mut owners = Owners::default();
+        let frame = |&function| Frame {
+            function,
+            file: "??",
+            line: 0,
+        };
+        let frames = Vec::from_iter(functions.iter().map(|name| owners.add_frame(frame(name))));
+        let stack = owners.add_stack(frames);
+        let owner = owners.add("", "", stack);
+        owners.name(owner)
+    };
+    let stack = [
+        "torch::unwind::unwind()",
+        "torch::CapturedTraceback::gather(bool, bool, bool)",
+        "at::native::empty_cuda(c10::ArrayRef<long>)",
+        "engine::Model::step()",
+    ];
+    assert_eq!(owner(&stack).unwrap(), "engine::Model::step()");
+    assert_eq!(owner(&stack[..3]), None);
 }
 
 #[test]
