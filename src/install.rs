@@ -2,7 +2,7 @@
 
 use crate::hook::entries::entry_points;
 use crate::runtime::{self, Gpus, Runtime};
-use crate::{Config, Error, report, shim};
+use crate::{Config, Error, inspect, report, shim};
 
 /// Which calls an installation reaches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +55,8 @@ fn install_with(
         let outcome = shim::arm(entry_points())?;
         log::info!("tallow is installed ({outcome:?})");
     }
-    runtime.install(config, |label| report::Label(label).path(), report::start)
+    let label_text = |label| report::Label(label).path();
+    runtime.install(config, label_text, report::start, inspect::answer)
 }
 
 fn from_environment() -> Result<Config, Error> {

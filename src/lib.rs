@@ -9,12 +9,14 @@ mod backend;
 mod books;
 mod buffer;
 mod card;
+mod channel;
 mod config;
 mod device;
 mod error;
 mod heap;
 mod hook;
 mod host;
+mod inspect;
 mod install;
 mod lanes;
 mod location;
@@ -49,20 +51,31 @@ pub use error::Error;
 pub use host::HostAllocator;
 pub use install::{check, install};
 pub use location::Location;
-pub use report::{Cause, Diff, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace};
+pub use report::{
+    Cause, Diff, Neighbour, OutOfMemory, Owner, Site, Snapshot, Usage, with_label, write_trace,
+};
 pub use size::{Bytes, Size, SizeError, parse_size};
 pub use weights::{Layers, Loader, Turn};
 
 /// What tallow's macros, its other packages and its tests need. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::channel::{Address, Call, CallError, Request};
+    pub use crate::config::parse_backtraces;
     pub use crate::hook::entries::{self, entry_points};
     pub use crate::install::{check_settings, install_preloaded};
+    pub use crate::report::{OwnerTable, diff_of_owners, printable};
     pub use crate::stacks::is_own_code;
 
     /// Opens the driver, and stands in front of it.
     pub mod shim {
         pub use crate::shim::*;
+    }
+
+    /// Does now what tallow's thread does once in each period of `release_idle_after`.
+    #[cfg(feature = "test-switches")]
+    pub fn sweep() {
+        crate::runtime::serving().inspect(|gpus| gpus.release_unneeded());
     }
 
     /// Panics unless the tables of every card agree. No other thread may be using tallow.

@@ -15,6 +15,8 @@ pub(crate) struct Pool {
     merges_with: AtomicU64,
     /// The pool of host pages that takes whatever passes its limit.
     excess: OnceLock<Arc<Pool>>,
+    /// Its allocations and frees when the cache was last looked over.
+    operations: AtomicU64,
 }
 
 impl Pool {
@@ -38,6 +40,7 @@ impl Pool {
             retired: AtomicBool::new(false),
             merges_with: AtomicU64::new(0),
             excess: OnceLock::new(),
+            operations: AtomicU64::new(0),
         })
     }
 
@@ -95,6 +98,11 @@ impl Pool {
     /// Only the first call counts.
     pub(crate) fn send_excess_to(&self, on_host: &Arc<Pool>) {
         self.excess.get_or_init(|| Arc::clone(on_host));
+    }
+
+    /// Whether it has been used since the last call, given its `operations` so far.
+    pub(crate) fn note_operations(&self, operations: u64) -> bool {
+        self.operations.swap(operations, Relaxed) != operations
     }
 
     pub(crate) fn is_retired(&self) -> bool {

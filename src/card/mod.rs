@@ -28,6 +28,7 @@ mod miss;
 #[cfg(all(test, shuttle))]
 pub(crate) mod model;
 mod probing;
+mod sharing;
 mod sleep;
 mod supply;
 mod upkeep;
@@ -41,6 +42,8 @@ use headroom::Headroom;
 use last_resort::LastResort;
 pub(crate) use miss::Failure;
 pub(crate) use probing::Probing;
+pub(crate) use sharing::Neighbours;
+use sharing::Sharing;
 use sleep::Sleep;
 pub use sleep::SleepError;
 pub(crate) use sleep::Store;
@@ -64,6 +67,7 @@ pub(crate) struct Card {
     supply: Supply,
     headroom: Headroom,
     last_resort: LastResort,
+    sharing: Sharing,
     sleep: Sleep,
     /// Serves what this card cannot. It has pages of host memory, and figures of its own.
     overflow: OnceLock<Box<Card>>,
@@ -88,6 +92,7 @@ impl Card {
             supply: Supply::new(ordinal, backend, limit),
             headroom: Headroom::new(settings.headroom, capacity),
             last_resort: LastResort::new(),
+            sharing: Sharing::new(),
             sleep: Sleep::new(),
             overflow: OnceLock::new(),
         }
@@ -152,6 +157,7 @@ impl Card {
                 Some(_) => climb(),
                 None => self.retry(pool, bytes, climb),
             };
+            let result = result.inspect(|_| self.refill_headroom_from_neighbours());
             result.unwrap_or_else(|| self.allocate_overflow(lane, request))
         });
         if result == Err(Failure::OutOfMemory) {
@@ -185,13 +191,16 @@ impl Card {
         result
     }
 
-    /// Repeats `attempt` while it gives `None`, for want of `bytes`, and the [`LastResort`] helps.
+    /// Repeats `attempt` while it gives `None`, for want of `bytes`, and other processes or the
+    /// [`LastResort`] help.
     pub(crate) fn retry<T>(
         &self,
         pool: &Pool,
         bytes: u64,
-        attempt: impl FnMut() -> Option<T>,
+        mut attempt: impl FnMut() -> Option<T>,
     ) -> Option<T> {
+        let attempt =
+            || attempt().or_else(|| self.retry_beside_neighbours(pool, bytes, &mut attempt));
         let shortage = || self.shortage(pool, bytes);
         self.last_resort.retry(&self.supply, shortage, attempt)
     }

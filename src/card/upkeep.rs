@@ -1,5 +1,5 @@
-//! What a card does besides serving requests. But for the optional sweeper it has no thread, so it
-//! uses the moments at which the program frees, waits or calls the driver anyway.
+//! What a card does besides serving requests. But for the release of idle memory it has no thread,
+//! so it uses the moments at which the program frees, waits or calls the driver anyway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::books::Pool;
 use crate::lanes::{Chores, Lane};
 use crate::order::{Timeline, Wait, Work};
 use crate::policy::sizes;
-use crate::policy::tuning::SHARE_OF_MACHINE;
+use crate::policy::tuning::{BUSY_POOL_SHARE, MIN_SLACK, SHARE_OF_MACHINE};
 
 impl Card {
     /// To be called after a free.
@@ -126,23 +126,58 @@ impl Card {
     }
 
     /// Releases from each pool as much as has stayed cached all the time since the last call.
+    pub(crate) fn release_unneeded(&self) {
+        for (pool, bytes) in self.take_unneeded() {
+            self.release_from(&pool, bytes);
+        }
+    }
+
+    /// The same for a program that has not asked for it, and so must not notice. `threshold` gives
+    /// what it has told the driver's pool to keep.
+    pub(crate) fn release_long_idle(&self, threshold: impl Fn() -> u64) {
+        let lanes = self.lanes();
+        for (pool, bytes) in self.take_unneeded() {
+            let (stats, parts) = (self.stats(Some(&pool)), lanes.breakdown(Some(&pool)));
+            // Stranded bytes count as cached, but the pages that would go for them are those in use.
+            let mut bytes = bytes.saturating_sub(parts.stranded);
+            if pool.note_operations(stats.allocations + stats.frees) {
+                let needed = parts.reserved.saturating_sub(bytes);
+                bytes = bytes.saturating_sub(needed / BUSY_POOL_SHARE + 2 * MIN_SLACK);
+            }
+            let kept = pool.threshold_in_force().unwrap_or(0);
+            bytes = bytes.min(parts.reserved.saturating_sub(kept));
+            if bytes > 0 {
+                self.release_from(
+                    &pool,
+                    bytes.min(lanes.reserved(None).saturating_sub(threshold())),
+                );
+            }
+        }
+    }
+
+    /// What has stayed cached in each pool all the time since the last call.
     ///
     /// It goes by amount, not by page: a busy lane reuses whichever free block fits best, so all of
     /// its pages may look fresh although it never needs half of them at once.
-    pub(crate) fn release_unneeded(&self) {
-        let (lanes, mut unneeded) = (self.lanes().all(), BTreeMap::new());
-        for lane in lanes.iter() {
-            let (_, bytes) = unneeded.entry(lane.pool().id()).or_insert((lane.pool(), 0));
+    fn take_unneeded(&self) -> impl Iterator<Item = (Arc<Pool>, u64)> {
+        let mut unneeded = BTreeMap::new();
+        for lane in self.lanes().all().iter() {
+            let pool = Arc::clone(lane.pool());
+            let (_, bytes) = unneeded.entry(pool.id()).or_insert((pool, 0));
             *bytes += lane.lock().counters().take_least_cached();
         }
-        unneeded.retain(|_, (_, bytes)| *bytes >= self.properties().granule);
-        for (pool, bytes) in unneeded.into_values() {
-            let keep = self.lanes().reserved(Some(pool)).saturating_sub(bytes);
-            // What stays is tried again next time.
-            let released = self.supply.trim_leaving(Some(pool), keep, Wait::Briefly);
-            if released.is_ok_and(|bytes| bytes > 0) {
-                self.lanes().forget_high_water(Some(pool));
-            }
+        unneeded.into_values()
+    }
+
+    fn release_from(&self, pool: &Pool, bytes: u64) {
+        if bytes < self.properties().granule {
+            return;
+        }
+        let keep = self.lanes().reserved(Some(pool)).saturating_sub(bytes);
+        // What stays is tried again next time.
+        let released = self.supply.trim_leaving(Some(pool), keep, Wait::Briefly);
+        if released.is_ok_and(|bytes| bytes > 0) {
+            self.lanes().forget_high_water(Some(pool));
         }
     }
 }

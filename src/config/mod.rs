@@ -7,8 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::Size;
-pub use reports::Backtraces;
 pub(crate) use reports::Reports;
+pub use reports::{Backtraces, parse_backtraces};
 
 const VARIABLE: &str = "TALLOW_CONF";
 
@@ -37,7 +37,9 @@ pub struct Config {
     pub(crate) quarantine: Size,
     pub(crate) observe_only: bool,
     pub(crate) reports: Reports,
+    /// `None` leaves it to `background`.
     pub(crate) release_idle_after: Option<Duration>,
+    pub(crate) background: bool,
 }
 
 /// The settings that steer a card.
@@ -90,6 +92,7 @@ impl Default for Config {
             observe_only: false,
             reports: Reports::default(),
             release_idle_after: None,
+            background: true,
         }
     }
 }
@@ -129,10 +132,22 @@ impl Config {
     }
 
     /// Has a thread of tallow's look once every `period`, and give back to the driver what no pool
-    /// has needed since it last looked. Without this, idle pages stay until they are asked for.
-    /// A period is at least 10 ms; in `TALLOW_CONF` it is written as in `30s` or `5min`.
+    /// has needed since it last looked.
+    /// A period is at least 10 ms; in `TALLOW_CONF` it is written as in `30s` or `5min`. With
+    /// [`Duration::MAX`], or `never`, idle pages stay until they are asked for.
+    ///
+    /// Without this it looks every 30 s, and is more careful: it leaves pinned memory, what a
+    /// release threshold asks to keep, and some room in a pool that is still in use.
     pub fn release_idle_after(mut self, period: Duration) -> Self {
         self.release_idle_after = Some(period.max(Duration::from_millis(10)));
+        self
+    }
+
+    /// With `false` the process keeps to itself. It does not answer `tallow top` and its like,
+    /// neither asks other processes for room nor makes room for them, and has no thread of tallow's
+    /// unless [`Self::release_idle_after`] asks for one.
+    pub fn background(mut self, background: bool) -> Self {
+        self.background = background;
         self
     }
 
@@ -216,8 +231,10 @@ const KEYS: &[(&str, Setter)] = &[
     ("headroom", |config, text| Ok(config.headroom(size(text)?))),
     ("overflow", |config, text| Ok(config.overflow(size(text)?))),
     ("release_idle_after", |config, text| {
-        let period = humantime::parse_duration(text).map_err(|why| format!("{text:?}: {why}"));
-        Ok(config.release_idle_after(period?))
+        Ok(config.release_idle_after(period(text)?))
+    }),
+    ("background", |config, text| {
+        Ok(config.background(switch(text)?))
     }),
     ("recycle_events", |config, text| {
         Ok(config.recycle_events(switch(text)?))
@@ -238,7 +255,7 @@ const KEYS: &[(&str, Setter)] = &[
         Ok(config.trace_ring(reports::count(text)?))
     }),
     ("backtraces", |config, text| {
-        Ok(config.backtraces(reports::backtraces(text)?))
+        Ok(config.backtraces(parse_backtraces(text)?))
     }),
     ("live_at_exit", |config, text| {
         Ok(config.live_at_exit(switch(text)?))
@@ -276,6 +293,13 @@ fn setting_inside(value: &str) -> Option<&str> {
 
 fn switch(text: &str) -> Result<bool, String> {
     choice(text, &[("true", true), ("false", false)])
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    match text.eq_ignore_ascii_case("never") {
+        true => Ok(Duration::MAX),
+        false => humantime::parse_duration(text).map_err(|why| format!("{text:?}: {why}")),
+    }
 }
 
 fn size(text: &str) -> Result<Size, String> {

@@ -102,7 +102,8 @@ pub(super) fn path(text: &str) -> Result<&str, String> {
         .ok_or_else(|| "it needs the name of a file".into())
 }
 
-pub(crate) fn backtraces(text: &str) -> Result<Backtraces, String> {
+/// Reads a value of the setting.
+pub fn parse_backtraces(text: &str) -> Result<Backtraces, String> {
     if text.eq_ignore_ascii_case("sampled") {
         return Ok(Backtraces::Sampled);
     }

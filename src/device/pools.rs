@@ -122,7 +122,8 @@ impl Pool {
     }
 
     /// Has idle pages go back whenever the program waits for the device, until the pool reserves
-    /// no more than `threshold`. A percentage is of the card. With `None`, as at first, they stay.
+    /// no more than `threshold`. A percentage is of the card. So much also stays however long it is
+    /// idle. With `None`, as at first, pages stay until they have long been idle.
     pub fn set_release_threshold(&self, threshold: Option<Size>) {
         if let Ok(card) = self.card() {
             self.inner()

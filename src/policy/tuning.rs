@@ -149,6 +149,23 @@ pub(crate) const ROOM_SHARE: u64 = 8;
 /// But no less than cuBLAS and a short prompt need, and no more than a long context of a 7B model.
 pub(crate) const ROOM: RangeInclusive<u64> = 1024 * MIB..=4096 * MIB;
 
+// Other processes
+
+/// How long a neighbour has to answer. It may wait briefly for its work, on a busy machine.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+/// The same for one that did not answer last time, and is probably stopped.
+pub(crate) const PATIENCE_WITH_THE_SILENT: Duration = Duration::from_millis(50);
+/// After this long, a request that lacks memory asks its neighbours nothing more.
+pub(crate) const PLEA_TIME: Duration = Duration::from_secs(2);
+/// How often it asks them, since others may take the room that was made.
+pub(crate) const MAX_PLEAS: usize = 4;
+/// Finding the neighbours costs more than a miss, so a card that stays crowded does it seldom.
+pub(crate) const HEADROOM_PLEA_INTERVAL: Duration = Duration::from_secs(1);
+/// A cache that nothing has needed for this long goes back. Taking it again costs far less.
+pub(crate) const LONG_IDLE: Duration = Duration::from_secs(30);
+/// A pool that is in use then keeps this share more than it needed, which covers a loop's slack.
+pub(crate) const BUSY_POOL_SHARE: u64 = 8;
+
 // Peaks
 
 /// What a collision at the ledger adds to its contention. Each tally takes 1 off.

@@ -3,7 +3,6 @@
 //! A signal handler or a logger may call `exit` while its thread holds one of tallow's locks. That
 //! thread then waits for no lock at all, since whoever holds another may be waiting for its own.
 
-use std::io::Write;
 use std::panic::catch_unwind;
 use std::process;
 use std::sync::{Once, OnceLock};
@@ -26,7 +25,7 @@ pub(super) fn include_host(card: &'static Card) {
 
 pub(super) fn arrange(reports: &Reports) {
     extern "C" fn flush_recording() {
-        let _ = catch_unwind(finish_trace);
+        let _ = catch_unwind(recording::finish);
     }
     extern "C" fn list_live_blocks() {
         let _ = catch_unwind(print_live_blocks);
@@ -41,23 +40,13 @@ pub(super) fn arrange(reports: &Reports) {
     }
 }
 
-fn holds_a_lock() -> bool {
-    Inside::enter_first().is_none()
-}
-
 /// Not through the logger: there may be none, or it may be what has called `exit`.
 fn print(text: &str) {
-    let _ = writeln!(std::io::stderr(), "tallow: {text}");
-}
-
-fn finish_trace() {
-    if let Err(error) = recording::flush(!holds_a_lock()) {
-        print(&error.to_string());
-    }
+    shim::print_error(&format!("tallow: {text}\n"));
 }
 
 fn print_live_blocks() {
-    if holds_a_lock() {
+    if Inside::enter_first().is_none() {
         return print("what is live cannot be listed: the program exited inside an allocator call");
     }
     let gpus = runtime::enabled().into_iter().flat_map(|gpus| gpus.cards());

@@ -106,7 +106,7 @@ fn cut(text: &str) -> &str {
 }
 
 /// Shows a user's text on one line, with nothing in it that a terminal would obey.
-pub(super) fn printable(text: &str) -> std::borrow::Cow<'_, str> {
+pub fn printable(text: &str) -> std::borrow::Cow<'_, str> {
     if !text.contains(char::is_control) {
         return text.into();
     }

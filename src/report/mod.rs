@@ -1,7 +1,7 @@
 //! Where the memory went: owners, snapshots, out-of-memory reports and recordings.
 //!
-//! All of it watches the cards from outside, as [`Observer`]s. Unless a recording or backtraces
-//! are switched on, nothing here runs on a hit but the read of the thread's label.
+//! All of it watches the cards from outside, as [`Observer`]s. Unless a recording is switched on,
+//! nothing here runs on a hit.
 
 mod census;
 mod exit;
@@ -23,13 +23,14 @@ use crate::lanes::Observer;
 use crate::{Backtraces, Config, Error, stacks};
 
 pub(crate) use labels::Label;
-pub use labels::with_label;
+pub use labels::{printable, with_label};
 pub(crate) use measure::Meter;
 pub use measure::Usage;
-pub use out_of_memory::{Cause, OutOfMemory};
-pub use owners::{Owner, Site};
+pub use out_of_memory::{Cause, Neighbour, OutOfMemory};
+pub use owners::{Owner, Site, Table as OwnerTable};
 pub use recording::write_trace;
-pub use snapshot::{Diff, Snapshot};
+pub(crate) use recording::{RecordingState, late as late_recording};
+pub use snapshot::{Diff, Snapshot, diff_of_owners};
 
 /// Exact for all blocks that matter to a peak, and the same in every run.
 const DRY_RUN_STACKS: Backtraces = Backtraces::Every(64 << 10);

@@ -1,5 +1,6 @@
 //! Why an allocation failed, and what to do about it.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use super::labels::{Label, printable};
@@ -7,6 +8,7 @@ use super::owners::{self, Owner, Table};
 use super::snapshot::write_row;
 use crate::books::Pool;
 use crate::card::Card;
+use crate::runtime::Gpus;
 use crate::{Breakdown, Bytes, Shortage};
 
 /// A context and cuBLAS take up to about this much. More is a sign of another process.
@@ -42,12 +44,27 @@ pub struct OutOfMemory {
     /// What other processes held, with this one's context and what its libraries took unseen. The
     /// driver does not tell these apart.
     pub elsewhere: u64,
+    /// This user's other processes on tallow that held a part of `elsewhere`, largest first.
+    pub neighbours: Vec<Neighbour>,
     /// What nobody had taken.
     pub free: u64,
     /// Who held the live blocks, largest first.
     pub owners: Vec<Owner>,
     /// What stood in the way.
     pub cause: Cause,
+}
+
+/// Another process on the card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Neighbour {
+    /// Its id.
+    pub pid: u32,
+    /// Its program's name. `None` if it did not answer.
+    pub name: Option<String>,
+    /// What tallow held for it, or saw it allocate. `None` if it did not answer.
+    pub bytes: Option<u64>,
 }
 
 /// What stood in an allocation's way.
@@ -76,7 +93,7 @@ pub enum Cause {
 
 impl OutOfMemory {
     /// To be called on the thread that made the request, under no lock.
-    pub(super) fn examine(card: &Card, pool: &Pool, shortage: &Shortage) -> Self {
+    pub(super) fn examine(gpus: &Gpus, card: &Card, pool: &Pool, shortage: &Shortage) -> Self {
         let (total, breakdown, owners) = (
             card.properties().capacity,
             card.lanes().breakdown(None),
@@ -105,10 +122,14 @@ impl OutOfMemory {
             breakdown,
             direct,
             elsewhere: not_ours - free,
+            neighbours: Vec::new(),
             free,
             owners,
             cause: Cause::LiveBlocks,
         };
+        if report.elsewhere > 0 {
+            report.neighbours = neighbours(gpus, card);
+        }
         report.cause = report.diagnose(card.lanes().breakdown(Some(pool)));
         report
     }
@@ -120,7 +141,8 @@ impl OutOfMemory {
         if exceeds(0, self.total) {
             Cause::TooLarge
         } else if exceeds(needed + self.elsewhere, self.total) {
-            let is_shared = self.elsewhere > USUAL_OVERHEAD.min(self.total / 4);
+            let is_shared = self.elsewhere > USUAL_OVERHEAD.min(self.total / 4)
+                || self.largest_neighbour().is_some();
             if is_shared && !exceeds(needed, self.total) {
                 Cause::OtherProcesses
             } else {
@@ -140,6 +162,10 @@ impl OutOfMemory {
         }
     }
 
+    fn largest_neighbour(&self) -> Option<&Neighbour> {
+        self.neighbours.first().filter(|one| one.bytes.is_some())
+    }
+
     /// What to try first, as a sentence.
     pub fn next_step(&self) -> String {
         let lacking = Bytes(self.requested.saturating_sub(self.available).max(1));
@@ -151,6 +177,10 @@ impl OutOfMemory {
                 "Freed blocks still belong to a graph or to another stream's work. Destroy graphs that are no longer used.".into()
             }
             Cause::Fragmentation => "The free bytes lie between live blocks, which never move. Give long-lived tensors a pool of their own, or allocate them first.".into(),
+            Cause::OtherProcesses if let Some(largest) = self.largest_neighbour() => format!(
+                "Free {lacking} or more, here or in {largest}. `tallow snapshot {}` shows what that holds.",
+                largest.pid
+            ),
             Cause::OtherProcesses => format!(
                 "{} is held outside tallow. Look for other processes with `nvidia-smi`, and free {lacking} or more.",
                 Bytes(self.elsewhere)
@@ -163,6 +193,18 @@ impl OutOfMemory {
             },
         }
     }
+}
+
+fn neighbours(gpus: &Gpus, card: &Card) -> Vec<Neighbour> {
+    let others = gpus.neighbours_on(card.ordinal() as i32);
+    let residents = others.into_iter().flat_map(|others| others.residents());
+    let mut all = Vec::from_iter(residents.map(|one| Neighbour {
+        pid: one.pid,
+        bytes: one.holding.as_ref().map(|holding| holding.bytes),
+        name: one.holding.map(|holding| holding.program),
+    }));
+    all.sort_by_key(|one| Reverse(one.bytes));
+    all
 }
 
 /// Some bytes are stranded in every program, and nothing can be done about those.
@@ -207,6 +249,15 @@ impl fmt::Display for OutOfMemory {
             "other processes, contexts, libraries and the driver's cache",
         )?;
         write_row(f, self.free, "free")?;
+        if !self.neighbours.is_empty() {
+            write!(f, "\nOther processes on tallow:")?;
+        }
+        for neighbour in &self.neighbours {
+            match neighbour.bytes {
+                Some(bytes) => write_row(f, bytes, &neighbour.to_string())?,
+                None => write!(f, "\n  {:>11}  {neighbour}, which does not answer", "?")?,
+            }
+        }
         if self.breakdown.reserved > 0 {
             write!(f, "\n{}", self.breakdown)?;
         }
@@ -217,6 +268,14 @@ impl fmt::Display for OutOfMemory {
             write!(f, "\nPool {:?} is limited to {}.", self.pool, Bytes(limit))?;
         }
         write!(f, "\nNext step: {}", self.next_step())
+    }
+}
+
+/// As in `process 4711 (server)`.
+impl fmt::Display for Neighbour {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "process {}", self.pid)?;
+        (self.name.iter()).try_for_each(|name| write!(f, " ({})", printable(name)))
     }
 }
 

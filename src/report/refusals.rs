@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::OutOfMemory;
 use crate::books::Pool;
 use crate::lanes::{Event, Observer};
-use crate::runtime;
 use crate::sync::{Mutex, Rank};
+use crate::{runtime, shim};
 
 /// Enough for every thread of a busy server to come back for its own.
 const KEPT_REPORTS: usize = 64;
@@ -19,6 +19,7 @@ static LATEST: Mutex<Latest> = Mutex::new(
     Rank::Leaf,
     Latest {
         reports: VecDeque::new(),
+        failed: None,
         logged: None,
     },
 );
@@ -26,6 +27,8 @@ static LATEST: Mutex<Latest> = Mutex::new(
 struct Latest {
     /// Newest first, and one for each thread and device.
     reports: VecDeque<(ThreadId, OutOfMemory)>,
+    /// When the newest was made.
+    failed: Option<Instant>,
     logged: Option<Instant>,
 }
 
@@ -43,6 +46,12 @@ pub(crate) fn latest(device: usize) -> Option<OutOfMemory> {
         .map(|(_, report)| report.clone())
 }
 
+/// The newest report of all, and its age.
+pub(crate) fn newest() -> Option<(OutOfMemory, Duration)> {
+    let latest = LATEST.lock();
+    Some((latest.reports.front()?.1.clone(), latest.failed?.elapsed()))
+}
+
 pub(super) struct Keeper;
 
 impl Observer for Keeper {
@@ -50,12 +59,13 @@ impl Observer for Keeper {
         let Event::OutOfMemory(shortage) = event else {
             return;
         };
-        let Some(gpu) = runtime::enabled().and_then(|gpus| gpus.opened(device as i32)) else {
+        let opened = runtime::enabled().and_then(|gpus| Some((gpus, gpus.opened(device as i32)?)));
+        let Some((gpus, gpu)) = opened else {
             return;
         };
-        let report = OutOfMemory::examine(gpu.card(), pool, shortage);
+        let report = OutOfMemory::examine(gpus, gpu.card(), pool, shortage);
         let this_thread = thread::current().id();
-        let is_due = {
+        let (is_first, is_due) = {
             let mut latest = LATEST.lock();
             latest
                 .reports
@@ -67,8 +77,12 @@ impl Observer for Keeper {
                 .take_if(|logged| logged.elapsed() >= LOG_INTERVAL);
             let is_due = latest.logged.is_none();
             latest.logged.get_or_insert_with(Instant::now);
-            is_due
+            (latest.failed.replace(Instant::now()).is_none(), is_due)
         };
+        // Without a logger, the program would end on the driver's bare code.
+        if is_first && log::max_level() == log::LevelFilter::Off {
+            shim::print_error(&format!("tallow: {report}\n"));
+        }
         log::log!(
             if is_due {
                 log::Level::Error

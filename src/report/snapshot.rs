@@ -50,10 +50,15 @@ impl Snapshot {
 
     /// What has changed since `earlier`.
     pub fn since(&self, earlier: &Self) -> Diff {
-        Diff {
-            grown: owners::excess(&self.owners, &earlier.owners),
-            shrunk: owners::excess(&earlier.owners, &self.owners),
-        }
+        diff_of_owners(&earlier.owners, &self.owners)
+    }
+}
+
+/// [`Snapshot::since`], for owners that another process has told of.
+pub fn diff_of_owners(earlier: &[Owner], later: &[Owner]) -> Diff {
+    Diff {
+        grown: owners::excess(later, earlier),
+        shrunk: owners::excess(earlier, later),
     }
 }
 

@@ -1,13 +1,14 @@
 //! The live blocks that the driver has served, and that a card only counts.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::backend::{Outcome, Status};
 use crate::books::Entry;
 use crate::card::Card;
 use crate::heap::Block;
-use crate::lanes::Event;
+use crate::lanes::{Event, Observer};
 use crate::order::Wait;
 use crate::sync::{Mutex, Rank};
 
@@ -31,6 +32,28 @@ impl DriverBlocks {
         let blocks = self.blocks.lock();
         let own = (blocks.values()).filter(|(owner, _)| std::ptr::eq(*owner, card));
         own.map(|&(_, block)| block).collect()
+    }
+
+    /// Adds an observer to `card`, after telling it of all pages and blocks, the driver's included.
+    pub(crate) fn add_late_observer(
+        &self,
+        card: &Card,
+        observer: Arc<dyn Observer>,
+        is_observing: bool,
+    ) {
+        let blocks = self.blocks.lock();
+        for &(_, block) in blocks
+            .values()
+            .filter(|(owner, _)| std::ptr::eq(*owner, card))
+        {
+            let event = match is_observing {
+                true => Event::Allocated { block, stream: 0 },
+                false => Event::AllocatedByDriver(block),
+            };
+            observer.observe(card.ordinal(), card.default_pool(), &event);
+        }
+        let _mapper = card.supply().mapper();
+        card.lanes().add_late_observer(observer);
     }
 
     /// The allocations and frees that have reached tallow but no lane.
@@ -84,8 +107,10 @@ impl DriverBlocks {
     }
 
     fn add(&self, card: &'static Card, block: Block) {
+        // Held while the card is told, or an observer that comes meanwhile would hear of it twice.
+        let mut blocks = self.blocks.lock();
         // An earlier block there was freed behind tallow's back.
-        let earlier = self.blocks.lock().insert(block.address, (card, block));
+        let earlier = blocks.insert(block.address, (card, block));
         earlier.inspect(tell_gone).inspect(stop_counting);
         (card.lanes()).notify(card.default_pool(), || Event::AllocatedByDriver(block));
     }

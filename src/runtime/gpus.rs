@@ -1,20 +1,25 @@
 //! The settings, and a card for each GPU that has been used.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use once_cell::sync::OnceCell;
 
+use super::background::{self, Answerer};
+use super::neighbours::Neighbourhood;
 use super::pinned::PinnedCard;
 use super::scopes::DeviceScopes;
 use super::simulator::RaceDetector;
 use super::watched::Generation;
-use super::{guard_against_fork, is_forked, sweeper};
+use super::{Runtime, guard_against_fork, is_forked};
 use crate::backend::cuda::{CudaBackend, Driver, HostPages, MAX_DEVICES};
 use crate::backend::{Backend, Outcome, Status};
 use crate::card::Card;
+use crate::channel::{Address, Machine};
 use crate::config::CardSettings;
 use crate::lanes::Observer;
+use crate::policy::tuning::LONG_IDLE;
 use crate::{Config, Size, machine};
 
 pub(crate) struct Gpus {
@@ -24,6 +29,7 @@ pub(crate) struct Gpus {
     /// For every card.
     observers: Vec<Arc<dyn Observer>>,
     race_detector: Option<RaceDetector>,
+    answerer: Answerer,
     slots: Box<[OnceCell<Gpu>]>,
 }
 
@@ -63,6 +69,7 @@ impl Gpus {
         config: Config,
         observers: Vec<Arc<dyn Observer>>,
         race_detector: Option<RaceDetector>,
+        answerer: Answerer,
     ) -> Self {
         Self {
             driver,
@@ -70,6 +77,7 @@ impl Gpus {
             config,
             observers,
             race_detector,
+            answerer,
             slots: (0..MAX_DEVICES).map(|_| OnceCell::new()).collect(),
         }
     }
@@ -118,9 +126,7 @@ impl Gpus {
         // Before the cell, since each may take the loader's lock.
         self.driver.device_count()?;
         guard_against_fork();
-        if let Some(period) = self.config.release_idle_after {
-            sweeper::start(period, || self.release_unneeded());
-        }
+        self.start_threads();
         slot.get_or_try_init(|| {
             let card = Card::new(
                 device as usize,
@@ -133,6 +139,8 @@ impl Gpus {
             if self.config.observe_only {
                 card.supply().limit().set(u64::MAX);
             } else {
+                self.neighbours_on(device)
+                    .inspect(|&others| card.share_with(others));
                 self.race_detector.inspect(|detector| detector.watch(&card));
                 if self.config.overflow.of(card.properties().capacity) > 0
                     && let Err(status) = self.open_overflow(&card)
@@ -155,11 +163,50 @@ impl Gpus {
         Ok(self.open(device)?.pinned.get_or_init(new))
     }
 
-    fn release_unneeded(&self) {
-        let gpus = self.slots.iter().filter_map(OnceCell::get);
-        for gpu in gpus.filter(|_| self.config.enabled && !self.config.observe_only) {
-            gpu.card.release_unneeded();
-            (gpu.pinned()).inspect(|pinned| pinned.card().release_unneeded());
+    /// `None` if the process keeps to itself.
+    pub(crate) fn neighbours_on(&self, device: i32) -> Option<Neighbourhood> {
+        Some(Neighbourhood::new(self.driver, device, self.address()?))
+    }
+
+    /// The same in all processes that share the card, and in no other.
+    pub(crate) fn card_identity(&self, device: i32) -> Outcome<String> {
+        let id = self.driver.device_id(device)?;
+        Ok(self.machine().name_card(id))
+    }
+
+    fn machine(&self) -> Machine {
+        (self.race_detector).map_or(Machine::REAL, RaceDetector::machine)
+    }
+
+    /// Not kept from the installation: a worker that was forked after that has its own.
+    fn address(&self) -> Option<Address> {
+        (self.config.enabled && self.config.background).then(|| Address::own(self.machine()))
+    }
+
+    fn start_threads(&'static self) {
+        let period = match (self.config.release_idle_after, self.address()) {
+            (Some(period), _) => period,
+            (None, Some(_)) => LONG_IDLE,
+            (None, None) => Duration::MAX,
+        };
+        let door = self.address().map(|address| (address, self.answerer));
+        background::start(period, || self.release_unneeded(), door);
+    }
+
+    pub(crate) fn release_unneeded(&self) {
+        let is_serving = self.config.enabled && !self.config.observe_only;
+        let Some(runtime) = Runtime::if_open().filter(|_| is_serving) else {
+            return;
+        };
+        for gpu @ Gpu { card, .. } in self.slots.iter().filter_map(OnceCell::get) {
+            if self.config.release_idle_after.is_some() {
+                runtime.on_behalf_of(card, || card.release_unneeded());
+                (gpu.pinned()).inspect(|pinned| pinned.card().release_unneeded());
+            } else {
+                let threshold = || self.driver.release_threshold(card.ordinal() as i32);
+                let threshold = || threshold().unwrap_or(u64::MAX);
+                runtime.on_behalf_of(card, || card.release_long_idle(threshold));
+            }
         }
     }
 

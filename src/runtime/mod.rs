@@ -5,6 +5,7 @@
 //! does with them, and [`routes`] lets a hit go past them all.
 
 mod arena_blocks;
+mod background;
 pub(crate) mod calls;
 mod captures;
 mod context_guard;
@@ -18,13 +19,13 @@ mod graph_pool;
 mod lookup;
 #[cfg(all(test, shuttle))]
 mod model;
+mod neighbours;
 mod pinned;
 mod quarantine;
 pub(crate) mod routes;
 pub(crate) mod scopes;
 mod simulator;
 mod streams;
-mod sweeper;
 mod turns;
 mod watched;
 
@@ -35,6 +36,7 @@ use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 
 use arena_blocks::ArenaBlocks;
+use background::Answerer;
 use captures::CaptureList;
 pub(crate) use captures::Target;
 pub(crate) use context_guard::ContextGuard;
@@ -45,6 +47,7 @@ use event_order::EventOrder;
 use events::Events;
 pub(crate) use gpus::{Gpu, Gpus};
 use graph_pool::GraphPool;
+pub(crate) use neighbours::Holding;
 pub(crate) use pinned::PinnedCard;
 use quarantine::Quarantine;
 use simulator::LabelText;
@@ -55,8 +58,9 @@ use watched::Generation;
 
 use crate::backend::cuda::{Driver, capture};
 use crate::backend::{Outcome, Status};
+use crate::card::Card;
 use crate::lanes::Observer;
-use crate::{Captures, Config, Error, shim};
+use crate::{Backtraces, Captures, Config, Error, shim, stacks};
 
 static RUNTIME: OnceBox<Runtime> = OnceBox::new();
 /// In a forked child the driver is unusable, and any lock may be held by a thread that is gone.
@@ -129,6 +133,7 @@ impl Runtime {
         config: Config,
         label_text: LabelText,
         start_observers: impl FnOnce(&Config) -> Result<Vec<Arc<dyn Observer>>, Error>,
+        answerer: Answerer,
     ) -> Result<&'static Gpus, Error> {
         // It takes the loader's lock, whose holder may be a constructor that waits for `self.gpus`.
         let race_detector = RaceDetector::find(self.graph_pool.pool(), label_text);
@@ -148,8 +153,24 @@ impl Runtime {
                 config,
                 observers,
                 race_detector,
+                answerer,
             ))
         })
+    }
+
+    /// For the blocks that are allocated from now on.
+    pub(crate) fn set_backtraces(&self, backtraces: Backtraces) {
+        stacks::set_backtraces(backtraces);
+        self.generation.advance();
+    }
+
+    /// Runs `work` on a thread of tallow's, which has no context. It would start the card's primary
+    /// one, and that takes memory, so a program that has only contexts of its own lends one.
+    pub(crate) fn on_behalf_of<T>(&self, card: &Card, work: impl Fn() -> T) -> T {
+        let contexts = self.contexts.on_device(card.ordinal() as i32);
+        let has_primary = contexts.iter().any(|context| context.is_primary());
+        let mut lent = contexts.iter().filter(|_| !has_primary);
+        (lent.find_map(|context| context.run(|| Ok(work())).ok())).unwrap_or_else(work)
     }
 
     pub(crate) fn driver(&self) -> &Driver {

@@ -3,12 +3,14 @@
 
 #![allow(unsafe_code)]
 
+use std::env;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::backend::Status;
 use crate::books::Pool;
 use crate::card::Card;
+use crate::channel::Machine;
 use crate::heap::Block;
 use crate::lanes::{Event, Observer};
 use crate::shim::driver_symbol;
@@ -56,6 +58,14 @@ impl RaceDetector {
                 graph_pool: graph_pool.id(),
             })
         }
+    }
+
+    /// Only the processes of one run whose cards are shared are each other's neighbours.
+    pub(super) fn machine(self) -> Machine {
+        let settings = env::var("TALLOW_SIM").unwrap_or_default();
+        let is_shared = settings.split(',').any(|setting| setting == "shared:true");
+        let run = env::var_os("TALLOW_SIM_JOURNAL").filter(|run| is_shared && !run.is_empty());
+        Machine::simulated(run.as_ref().map(|run| run.as_encoded_bytes()))
     }
 
     /// From now on, a refusal counts only if tallow passes it on.

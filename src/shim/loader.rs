@@ -5,7 +5,7 @@
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -165,6 +165,15 @@ pub(crate) fn on_fork(handler: extern "C" fn()) {
 pub(crate) fn on_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and the C library runs it if its code is unloaded.
     unsafe { libc::atexit(handler) };
+}
+
+/// Writes to standard error without the standard library's lock, whose holder may be waiting for
+/// this thread.
+pub(crate) fn print_error(text: &str) {
+    // SAFETY: the descriptor is only written to, and is not closed.
+    let mut stream = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+    // A failure of standard error cannot be reported anywhere.
+    let _ = stream.write_all(text.as_bytes());
 }
 
 /// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.

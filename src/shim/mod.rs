@@ -31,7 +31,7 @@ use std::sync::OnceLock;
 
 pub use elf::Object;
 use loader::Library;
-pub(crate) use loader::{on_exit, on_fork, without_signals};
+pub(crate) use loader::{on_exit, on_fork, print_error, without_signals};
 
 /// The driver's own name, under which linked programs and the CUDA runtime ask for it.
 pub const DRIVER: &CStr = c"libcuda.so.1";

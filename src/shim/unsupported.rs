@@ -51,6 +51,11 @@ pub(crate) fn on_fork(_handler: extern "C" fn()) {}
 /// Has `handler` run when the process exits normally.
 pub(crate) fn on_exit(_handler: extern "C" fn()) {}
 
+/// Writes to standard error.
+pub(crate) fn print_error(text: &str) {
+    eprint!("{text}");
+}
+
 /// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.
 pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     work()

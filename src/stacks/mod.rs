@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock};
 
 pub use own_code::is_own_code;
 pub(crate) use sampler::{backtraces, set_backtraces};
-pub(crate) use stack::{Stack, function_of};
+pub(crate) use stack::{Stack, function_of, load_names};
 
 use crate::sync::{Mutex, Rank};
 

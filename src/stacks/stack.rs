@@ -56,6 +56,13 @@ pub(crate) fn function_of(frame: &str) -> String {
     }
 }
 
+/// Reads the program's symbols now, which the first look-up would do.
+pub(crate) fn load_names() {
+    walk()
+        .into_iter()
+        .for_each(|address| drop(frames_at(address)));
+}
+
 /// The calling thread's return addresses.
 pub(super) fn walk() -> Vec<usize> {
     let mut addresses = Vec::with_capacity(MAX_FRAMES);

@@ -20,7 +20,7 @@ impl Card {
     /// Loads the driver and installs tallow, which can be done once in a process.
     pub fn open(job: &Job) -> Result<Self> {
         driver::ignore_settings(&driver::REPORT_SETTINGS);
-        driver::ignore_settings(&["observe_only"]);
+        driver::ignore_settings(&["observe_only", "background"]);
         let settings = Settings::new()
             .cards([job.capacity])
             .contents(false)
@@ -31,7 +31,8 @@ impl Card {
                 Work::Immediate
             });
         let sim = Sim::load(&settings)?;
-        let config = tallow::Config::default();
+        // Or the figures of a long replay would depend on the clock.
+        let config = tallow::Config::default().background(false);
         job.recording
             .iter()
             .fold(config, tallow::Config::trace)

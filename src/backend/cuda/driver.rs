@@ -67,6 +67,7 @@ driver_functions! {
     fn cuDeviceGetCount(count: *mut i32);
     fn cuDeviceGetAttribute(value: *mut i32, attribute: CUdevice_attribute, device: i32);
     fn cuDeviceGetName(name: *mut u8, length: i32, device: i32);
+    fn cuDeviceGetUuid_v2(id: *mut [u8; 16], device: i32);
     fn cuDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
 
@@ -172,6 +173,12 @@ impl Driver {
         Ok(name.to_string_lossy().into_owned())
     }
 
+    /// The same in every process, unlike the ordinal. Each part of a partitioned card has its own.
+    pub(crate) fn device_id(&self, device: i32) -> Outcome<u128> {
+        // SAFETY: the call writes only to its output.
+        output(|out| unsafe { self.cuDeviceGetUuid_v2(out, device) }).map(u128::from_be_bytes)
+    }
+
     /// An attribute that the driver does not know counts as off.
     pub(crate) fn device_has(&self, device: i32, attribute: CUdevice_attribute) -> Outcome<bool> {
         // SAFETY: the call writes only to its output.
@@ -213,6 +220,12 @@ impl Driver {
         output(|out: *mut u64| unsafe {
             self.cuMemPoolGetAttribute(pool, attribute as u32, out.cast())
         })
+    }
+
+    /// What the program has told the device's default pool to keep.
+    pub(crate) fn release_threshold(&self, device: i32) -> Outcome<u64> {
+        let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        self.pool_bytes(self.default_pool(device)?, attribute)
     }
 
     pub(crate) fn default_pool(&self, device: i32) -> Outcome<usize> {

@@ -34,9 +34,19 @@ impl Version {
 
 impl Destination {
     pub(super) fn new(pattern: &Path) -> Self {
+        let run = (std::env::var(RUN_VARIABLE).ok()).and_then(|run| run.parse().ok());
+        Self::in_run(pattern, run)
+    }
+
+    /// Of no run, so that it replaces any trace that is no longer being written.
+    pub(super) fn on_request(pattern: &Path) -> Self {
+        Self::in_run(pattern, None)
+    }
+
+    fn in_run(pattern: &Path, run: Option<u64>) -> Self {
         let mut destination = Self {
             pattern: std::path::absolute(pattern).unwrap_or_else(|_| pattern.into()),
-            run: (std::env::var(RUN_VARIABLE).ok()).and_then(|run| run.parse().ok()),
+            run,
             leftover: None,
         };
         destination.leftover = destination.find_leftover();
@@ -78,12 +88,12 @@ impl Destination {
         }
     }
 
-    pub(super) fn start_stream(&self) -> io::Result<Writer> {
-        let (_, file) = self.claim()?;
+    pub(super) fn start_stream(&self) -> io::Result<(PathBuf, Writer)> {
+        let (path, file) = self.claim()?;
         if file.metadata()?.is_file() {
             file.set_len(0)?;
         }
-        self.writer(file)
+        Ok((path, self.writer(file)?))
     }
 
     pub(super) fn writer(&self, file: File) -> io::Result<Writer> {

@@ -67,18 +67,41 @@ pub(super) struct Writer {
     file: BufWriter<File>,
     /// The stacks whose frames are in the file.
     stacks: HashSet<usize>,
+    /// The lines of one row, which are written wholly or not at all.
+    lines: Vec<u8>,
+    bytes: u64,
+    max_bytes: u64,
 }
 
 impl Writer {
     pub(super) fn new(mut file: File, run: Option<u64>) -> io::Result<Self> {
-        file.write_all(header(run).as_bytes())?;
+        let header = header(run);
+        file.write_all(header.as_bytes())?;
         Ok(Self {
             file: BufWriter::with_capacity(32 << 10, file),
             stacks: HashSet::new(),
+            lines: Vec::new(),
+            bytes: header.len() as u64,
+            max_bytes: u64::MAX,
         })
     }
 
-    pub(super) fn row(&mut self, row: &Row) -> io::Result<()> {
+    pub(super) fn up_to(self, max_bytes: u64) -> Self {
+        Self { max_bytes, ..self }
+    }
+
+    /// Says whether the file had room for it.
+    pub(super) fn row(&mut self, row: &Row) -> io::Result<bool> {
+        self.lines.clear();
+        self.compose(row)?;
+        self.bytes += self.lines.len() as u64;
+        if self.bytes > self.max_bytes {
+            return Ok(false);
+        }
+        self.file.write_all(&self.lines).map(|()| true)
+    }
+
+    fn compose(&mut self, row: &Row) -> io::Result<()> {
         let Row {
             device,
             time_us: time,
@@ -93,10 +116,10 @@ impl Writer {
             && self.stacks.insert(stack.id())
         {
             for frame in stack.frames() {
-                writeln!(self.file, "frame,,,,,,,,,{},{}", stack.id(), Field(frame))?;
+                writeln!(self.lines, "frame,,,,,,,,,{},{}", stack.id(), Field(frame))?;
             }
         }
-        let file = &mut self.file;
+        let file = &mut self.lines;
         match entry {
             Entry::Allocate {
                 id,

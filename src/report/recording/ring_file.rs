@@ -29,10 +29,11 @@ impl RingFile {
         }
     }
 
-    pub(super) fn write(&mut self, ring: &Ring, destination: &Destination) -> io::Result<()> {
+    /// Returns where it went.
+    pub(super) fn write(&mut self, ring: &Ring, destination: &Destination) -> io::Result<PathBuf> {
         let fill = |file: &File| {
             let mut writer = destination.writer(file.try_clone()?)?;
-            ring.rows().try_for_each(|row| writer.row(&row))?;
+            ring.rows().try_for_each(|row| writer.row(&row).map(drop))?;
             writer.flush()
         };
         let process = process::id();
@@ -41,7 +42,7 @@ impl RingFile {
             None => {
                 let (path, file) = destination.claim()?;
                 if !file.metadata()?.is_file() {
-                    return fill(&file);
+                    return fill(&file).map(|()| path);
                 }
                 Claim {
                     process,
@@ -58,7 +59,7 @@ impl RingFile {
             let _ = draft.set_permissions(claim.file.metadata()?.permissions());
             Ok(())
         })?;
-        Ok(())
+        Ok(claim.path.clone())
     }
 }
 

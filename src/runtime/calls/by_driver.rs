@@ -4,12 +4,15 @@
 //! tallow only observes, all allocations are.
 
 use std::cell::Cell;
+use std::time::Instant;
 
 use crate::backend::cuda::{NamedStream, PER_THREAD_STREAM, this_thread};
 use crate::backend::{Outcome, Status};
 use crate::books::Pool;
+use crate::card::Neighbours;
 use crate::heap::Request;
 use crate::order::Wait;
+use crate::policy::tuning::PLEA_TIME;
 use crate::runtime::{Runtime, enabled, observing, routes, serving};
 use crate::stacks;
 
@@ -18,7 +21,8 @@ thread_local! {
     static REFUSED: Cell<Option<(usize, u64)>> = const { Cell::new(None) };
 }
 
-/// Makes `call`, and again after releasing idle pages if it fails for lack of memory.
+/// Makes `call`. If it fails for lack of memory, it is made again after idle pages have gone back:
+/// first this process's, and then those of others.
 #[inline]
 pub(crate) fn with_room<T>(call: impl Fn() -> Outcome<T>) -> Outcome<T> {
     let mut outcome = call();
@@ -29,7 +33,23 @@ pub(crate) fn with_room<T>(call: impl Fn() -> Outcome<T>) -> Outcome<T> {
         // Even if nothing has gone: another thread may just have released it.
         outcome = call();
     }
+    if matches!(outcome, Err(Status::OUT_OF_MEMORY)) && ask_neighbours().is_some() {
+        outcome = call();
+    }
     outcome
+}
+
+/// `None` if they gave nothing. A thread with no context may be making one, on any card.
+#[cold]
+fn ask_neighbours() -> Option<()> {
+    let (gpus, deadline) = (serving()?, Instant::now() + PLEA_TIME);
+    let devices = match gpus.driver().current_device() {
+        Ok(device) => device..device + 1,
+        Err(_) => 0..gpus.driver().device_count().ok()? as i32,
+    };
+    let released =
+        devices.filter_map(|device| gpus.neighbours_on(device)?.ask(1, u64::MAX, deadline));
+    (released.max()? > 0).then_some(())
 }
 
 /// Most calls do not say how much they need, or on which card, so all cards give all they can.

@@ -2,7 +2,7 @@
 //!
 //! That pool's release threshold is stored and read back, but not obeyed. It starts at 0, and
 //! programs restore the value that they have read: obeying that would end all caching. It only
-//! decides what `cuMemGetInfo` shows.
+//! decides what `cuMemGetInfo` shows, and what stays of a cache that has long been idle.
 
 use cudarc::driver::sys::CUmemPool_attribute as Attribute;
 
@@ -51,12 +51,7 @@ pub(crate) fn trim(pool: usize, keep: u64) -> Outcome {
 
 /// To be called after a wait at which the driver would have trimmed its pool.
 pub(super) fn apply_release_threshold(runtime: &Runtime, card: &Card) {
-    let (driver, threshold) = (
-        &runtime.driver,
-        Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-    );
-    let pool = driver.default_pool(card.ordinal() as i32);
-    let threshold = pool.and_then(|pool| driver.pool_bytes(pool, threshold));
+    let threshold = runtime.driver.release_threshold(card.ordinal() as i32);
     runtime
         .driver_pools
         .would_keep(card, threshold.unwrap_or(0));
