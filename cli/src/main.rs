@@ -5,17 +5,21 @@ mod commands;
 mod driver;
 mod files;
 mod html;
+mod interrupt;
 mod output;
 mod preload;
+mod process;
 mod replay;
 mod sim;
 mod supervise;
+mod top;
 mod trace;
 mod trace_file;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use tallow::__private::CallError;
 
 use commands::Command;
 use output::{Output, Status};
@@ -23,7 +27,7 @@ use output::{Output, Status};
 const EXIT_STATUS: &str = "\
 Exit status:
   0  done
-  1  it did not fit, or a check failed
+  1  it did not fit, a check failed, or a process did not answer
   2  bad input";
 
 /// Inspect, simulate and plan GPU memory use.
@@ -55,7 +59,10 @@ fn main() -> ExitCode {
         Ok(status) => status.into(),
         Err(error) => {
             output.error(&error);
-            Status::BadInput.into()
+            match error.is::<CallError>() {
+                true => Status::Failed.into(),
+                false => Status::BadInput.into(),
+            }
         }
     }
 }

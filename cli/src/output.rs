@@ -25,7 +25,7 @@ const WARNING: Style = AnsiColor::Yellow.on_default().bold();
 pub enum Status {
     /// The command did its job.
     Done = 0,
-    /// The work did not fit, or a check failed.
+    /// The work did not fit, a check failed, or a process did not answer.
     Failed = 1,
     /// An argument or a file could not be used.
     BadInput = 2,

@@ -1,17 +1,26 @@
 //! The commands. Each is a module with an `Args` type, whose help ends in an example, and a `run`
-//! function. An `Err` from `run` means bad input; every other outcome is a [`Status`].
+//! function. An `Err` from `run` means bad input, or a process that does not answer; every other
+//! outcome is a [`Status`].
 
 mod completions;
 mod doctor;
 mod export;
+mod growth;
 mod info;
+mod limit;
+mod oom;
 mod plan;
 mod probe;
+mod record;
 mod replay;
 mod report;
 mod run;
 mod sim;
 mod sim_tool;
+mod snapshot;
+mod stacks;
+mod top;
+mod trim;
 
 use crate::output::{Output, Status};
 use crate::replay::worker;
@@ -22,6 +31,14 @@ pub enum Command {
     Sim(sim::Args),
     SimTool(sim_tool::Args),
     Run(run::Args),
+    Top(top::Args),
+    Snapshot(snapshot::Args),
+    Growth(growth::Args),
+    Oom(oom::Args),
+    Stacks(stacks::Args),
+    Record(record::Args),
+    Trim(trim::Args),
+    Limit(limit::Args),
     Info(info::Args),
     Probe(probe::Args),
     Plan(plan::Args),
@@ -40,6 +57,14 @@ impl Command {
             Self::Sim(args) => sim::run(args, output),
             Self::SimTool(args) => sim_tool::run(args, output),
             Self::Run(args) => run::run(args, output),
+            Self::Top(args) => top::run(args, output),
+            Self::Snapshot(args) => snapshot::run(args, output),
+            Self::Growth(args) => growth::run(args, output),
+            Self::Oom(args) => oom::run(args, output),
+            Self::Stacks(args) => stacks::run(args, output),
+            Self::Record(args) => record::run(args, output),
+            Self::Trim(args) => trim::run(args, output),
+            Self::Limit(args) => limit::run(args, output),
             Self::Info(args) => info::run(args, output),
             Self::Probe(args) => probe::run(args, output),
             Self::Plan(args) => plan::run(args, output),

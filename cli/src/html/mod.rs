@@ -10,7 +10,7 @@ mod timeline;
 
 use serde::Serialize;
 
-use crate::trace::{Action, Trace};
+use crate::trace::{Action, Block, Trace};
 use groups::Groups;
 pub use groups::Share;
 
@@ -124,6 +124,11 @@ impl Document {
             .replace("/*SCRIPT*/", SCRIPT)
             .replace("/*DATA*/", &data))
     }
+}
+
+/// What each owner has of `blocks`, under the names that the page gives them.
+pub fn shares(trace: &Trace, blocks: &[&Block]) -> Vec<Share> {
+    Groups::new(trace, blocks).shares(blocks)
 }
 
 fn refusals(trace: &Trace) -> impl Iterator<Item = Refusal> {

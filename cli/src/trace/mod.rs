@@ -13,6 +13,7 @@ mod table;
 mod tests;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 pub use owners::{OwnerId, Owners};
 pub use ranges::Ranges;
@@ -194,10 +195,21 @@ impl Trace {
     /// The blocks that are live after the first `events` events, in address order. Empty blocks
     /// lie nowhere and are left out.
     pub fn live_blocks(&self, events: usize) -> Vec<&Block> {
+        self.survivors(events, &(0..=u64::MAX))
+    }
+
+    /// Like [`Self::live_blocks`] at the end, but only those that were allocated at these times.
+    pub fn survivors_from(&self, times_us: &RangeInclusive<u64>) -> Vec<&Block> {
+        self.survivors(self.events.len(), times_us)
+    }
+
+    fn survivors(&self, events: usize, times_us: &RangeInclusive<u64>) -> Vec<&Block> {
         let mut is_live = vec![false; self.blocks.len()];
         for event in &self.events[..events] {
             match event.action {
-                Action::Allocate(block) => is_live[block as usize] = true,
+                Action::Allocate(block) => {
+                    is_live[block as usize] = times_us.contains(&event.time_us)
+                }
                 Action::Free { block, .. } => is_live[block as usize] = false,
                 _ => {}
             }

@@ -27,6 +27,7 @@ struct Owner {
     label: TextId,
     pool: TextId,
     stack: StackId,
+    is_by_driver: bool,
 }
 
 /// One call in a stack. What is not known is empty or 0.
@@ -78,6 +79,7 @@ impl Owners {
             label: self.add_text(label),
             pool: self.add_text(pool),
             stack,
+            is_by_driver: false,
         };
         OwnerId(intern(&mut self.owners, owner))
     }
@@ -92,6 +94,15 @@ impl Owners {
 
     fn text(&self, id: TextId) -> &str {
         &self.texts[id.0 as usize]
+    }
+
+    /// The same owner, for a block that the driver served.
+    pub(super) fn by_driver(&mut self, id: OwnerId) -> OwnerId {
+        let owner = Owner {
+            is_by_driver: true,
+            ..self.owners[id.0 as usize]
+        };
+        OwnerId(intern(&mut self.owners, owner))
     }
 
     /// Empty if there is none.
@@ -118,7 +129,7 @@ impl Owners {
     }
 
     /// What a person would call the owner: its label, else the innermost call that the program
-    /// itself made, else the innermost in a Python library, else its pool.
+    /// itself made, else the innermost in a Python library, else its kind or its pool.
     pub fn name(&self, id: OwnerId) -> Option<String> {
         if !self.label(id).is_empty() {
             return Some(self.label(id).to_owned());
@@ -131,6 +142,7 @@ impl Owners {
             .or_else(|| stack().find(Frame::is_own));
         match call {
             Some(frame) => Some(frame.short()),
+            None if self.owners[id.0 as usize].is_by_driver => Some("plain allocations".into()),
             None => Some(self.pool(id))
                 .filter(|pool| !pool.is_empty())
                 .map(|pool| format!("pool {pool}")),

@@ -10,6 +10,7 @@ mod recording;
 mod replay;
 mod report;
 mod run;
+mod running;
 mod sim;
 mod sim_burn;
 mod support;

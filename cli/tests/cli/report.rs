@@ -121,3 +121,38 @@ fn a_browser_draws_every_chart_and_shows_labels_as_text() {
     );
     assert!(body.contains(">&lt;b&gt;run.csv</h1>"));
 }
+
+#[test]
+fn what_is_still_live_is_listed_for_a_stretch_of_time() {
+    let report = |table: &str, options: &[&str]| {
+        let trace = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&trace, table).unwrap();
+        Run::of(tallow(["report"]).arg(trace.path()).args(options))
+    };
+    let timed = "op,id,bytes,time_us,label\n\
+        a,1,4096,0,weights\na,2,2048,2000000,cache\na,3,512,3000000,scratch\n\
+        a,4,1024,5000000,in flight\nf,3,,6000000,\n";
+    let stretch = ["--from", "1s", "--to", "4s", "--json"];
+    let object = report(timed, &stretch).expect_status(0).json();
+    let cache = serde_json::json!([{ "name": "cache", "bytes": 2048, "blocks": 1 }]);
+    assert_eq!(object["owners_at_end"], cache);
+    assert_eq!(report(timed, &["--json"]).json()["live_at_end"], 7168);
+    let text = report(timed, &stretch[..4]).stdout;
+    assert!(
+        text.ends_with("from 1.00s to 4.00s: 2.00 KiB\n    2.00 KiB  \"cache\"\n"),
+        "{text}"
+    );
+
+    for (table, options, words) in [
+        (timed, &["--from", "7s"][..], "past the trace's end"),
+        (timed, &["--from", "3s", "--to", "2s"], "later than"),
+        ("op,id,bytes\na,1,8\n", &["--to", "2s"], "has none"),
+    ] {
+        assert!(
+            report(table, options)
+                .expect_status(2)
+                .stderr
+                .contains(words)
+        );
+    }
+}

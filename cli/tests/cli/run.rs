@@ -21,7 +21,7 @@ static LINKED: LazyLock<PathBuf> =
     LazyLock::new(|| compile("stranger.c", "linked", &["-DLINKED", "-lcuda"]));
 static UNLINKED: LazyLock<PathBuf> = LazyLock::new(|| compile("stranger.c", "unlinked", &[]));
 
-fn compile(source: &str, name: &str, options: &[&str]) -> PathBuf {
+pub fn compile(source: &str, name: &str, options: &[&str]) -> PathBuf {
     // Test runners that start a process for each test compile it side by side.
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (staged, program) = (folder.path().join(name), folder.path().with_file_name(name));
@@ -37,7 +37,7 @@ fn compile(source: &str, name: &str, options: &[&str]) -> PathBuf {
     program
 }
 
-fn under_tallow(program: &Path) -> Command {
+pub fn under_tallow(program: &Path) -> Command {
     let mut run = tallow(["run", "--"]);
     run.arg(program);
     run

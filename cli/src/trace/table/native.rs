@@ -59,8 +59,11 @@ impl Reader {
         if is("frame") {
             return self.take_frame(row, &mut builder.owners);
         }
-        let owner = self.owner(row, &mut builder.owners)?;
+        let mut owner = self.owner(row, &mut builder.owners)?;
         let is = |op: &str| row.bytes(self.op).eq_ignore_ascii_case(op.as_bytes());
+        if is("d") {
+            owner = builder.owners.by_driver(owner);
+        }
         let or_zero = |column| row.optional_number(column).map(Option::unwrap_or_default);
         // Without the column there is one stream; with it, an empty field is a lost value.
         let stream = || self.stream.index.map_or(Ok(0), |_| row.number(self.stream));
