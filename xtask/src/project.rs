@@ -30,8 +30,8 @@ pub const BURN: Framework = Framework {
 
 const FRAMEWORKS: &[Framework] = &[CANDLE, BURN];
 
-/// They download models and need a build of candle of their own, so CI only lints them.
-pub const ON_DEMAND: &[&str] = &["embed", "finetune", "cpu-bench"];
+/// They need a build of candle of their own, and most download models, so CI only lints them.
+pub const ON_DEMAND: &[&str] = &["embed", "finetune", "leak", "cpu-bench"];
 
 impl Framework {
     pub fn without_cuda(&self) -> Vec<String> {
