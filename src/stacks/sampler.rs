@@ -12,9 +12,10 @@ use std::time::Instant;
 use crate::Backtraces;
 
 /// Walks may take one part in this many of the time.
-const TIME_SHARE: u64 = 128;
-/// The interval doubles for each so many nanoseconds of debt, which is about ten walks.
-const DEBT_PER_DOUBLING: u64 = 100_000;
+const TIME_SHARE: u64 = 256;
+/// The interval doubles for each so many nanoseconds of debt, which is a few walks. A request that
+/// comes after a pause runs all of the debt up anew, and so pays about thirty times this.
+const DEBT_PER_DOUBLING: u64 = 20_000;
 /// Also bounds the debt, which a thread that was suspended in a walk would make huge.
 const MAX_DOUBLINGS: u64 = 44;
 /// A thread reads the clock only once in so many allocations that it passes over.
@@ -137,16 +138,16 @@ mod tests {
     }
 
     #[test]
-    fn walks_take_under_a_hundredth_of_the_time_whatever_the_blocks_are() {
+    fn walks_take_their_share_of_the_time_whatever_the_blocks_are() {
         for bytes in [512, 1 << 20, 1 << 30] {
             let (time, _) = shares(bytes, 20_000);
-            assert!((0.005..0.01).contains(&time), "{bytes}: {time}");
+            assert!((0.003..0.005).contains(&time), "{bytes}: {time}");
         }
     }
 
     #[test]
     fn a_program_that_seldom_allocates_has_every_stack_walked() {
-        assert_eq!(shares(512, 2_000_000).1, 1.0);
+        assert_eq!(shares(512, 4_000_000).1, 1.0);
     }
 
     #[test]

@@ -18,7 +18,7 @@ use tallow_candle::tallow::Backtraces;
 
 const PROMPT: usize = 256;
 const STEPS: usize = 16;
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 100;
 const TARGET: f64 = 1.02;
 
 fn main() -> Result<()> {
