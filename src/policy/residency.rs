@@ -54,11 +54,15 @@ impl Residency {
         // The ring is made last, so until then its room serves the layer that is being loaded.
         let is_complete = self.loaded.len() == self.count;
         let ring: u64 = self.slots().iter().filter(|_| is_complete).sum();
-        let is_over = resident + ring > self.budget;
+        // What a layer leaves free of its pages will serve temporaries, but no other layer.
+        let pages = self.on_card(|layer| layer.span);
+        let is_over = resident + ring > self.budget || pages + ring > self.available;
         // The next is likely to be like the last, and converting it may take as much again.
-        let next = self.loaded.last().map_or(0, |layer| layer.bytes);
-        let needs_room_to_load =
-            !is_complete && resident + next > self.budget && resident + 2 * next > self.available;
+        let next = self.loaded.last().filter(|_| !is_complete);
+        let needs_room_to_load = next.is_some_and(|next| {
+            let will_fit = resident + next.bytes <= self.budget;
+            pages + next.span * if will_fit { 1 } else { 2 } > self.available
+        });
         if !is_over && !needs_room_to_load {
             return Ok(None);
         }
@@ -82,8 +86,7 @@ impl Residency {
 
     /// The bytes of the layers that are on the card.
     pub(crate) fn resident(&self) -> u64 {
-        let resident = self.loaded.iter().filter(|layer| !layer.streams);
-        resident.map(|layer| layer.bytes).sum()
+        self.on_card(|layer| layer.bytes)
     }
 
     /// What the layers that stream will need on the host: those that do already, and the rest.
@@ -112,6 +115,11 @@ impl Residency {
         let beside_ring = (self.budget).saturating_sub(self.mean(|one| one.span) * SLOTS as u64);
         let resident = beside_ring / self.mean(|layer| layer.bytes).max(1);
         self.count.saturating_sub(resident as usize)
+    }
+
+    fn on_card(&self, size: fn(&Layer) -> u64) -> u64 {
+        let resident = self.loaded.iter().filter(|layer| !layer.streams);
+        resident.map(size).sum()
     }
 
     fn mean(&self, size: fn(&Layer) -> u64) -> u64 {

@@ -35,6 +35,18 @@ fn a_model_of_four_cards_loads_and_only_what_streams_is_pinned() {
 }
 
 #[test]
+fn layers_that_leave_much_of_their_pages_free_load_with_little_room() {
+    run(card(128 * MIB), |rig| {
+        let loader = rig.device.loader().room(Size::bytes(8 * MIB));
+        let layers = loader.load_layers(40, |_| layer(rig, &[2 * MIB + 4096, 3000]));
+        let (layers, mut sampler) = (layers.unwrap(), Sampler::new(rig));
+        assert!((16..40).contains(&layers.resident()), "{layers:?}");
+        sampler.walk(&layers, 0..40);
+        assert!(sampler.finish());
+    });
+}
+
+#[test]
 fn if_all_fits_the_layers_are_in_the_current_pool_and_a_walk_calls_nothing() {
     run(card(GIB), |rig| {
         let pool = rig.device.create_pool("model");
