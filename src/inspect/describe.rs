@@ -1,14 +1,15 @@
 //! The process's state as JSON, for the `tallow` program.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::json::{Json, object};
+use crate::books::Pool;
 use crate::card::Card;
 use crate::channel::own_token;
-use crate::report::{Neighbour, RecordingState, late_recording};
+use crate::report::{Neighbour, RecordingState, late_recording, pools};
 use crate::runtime::Gpus;
-use crate::{OutOfMemory, Owner, Site, Snapshot, stacks};
+use crate::{OutOfMemory, Owner, Site, Snapshot, Stats, stacks};
 
 /// Of owners, and of pools, in a brief description.
 const LARGEST: usize = 16;
@@ -38,7 +39,7 @@ fn device(gpus: &Gpus, card: &Card, detail: Detail) -> Json {
         breakdown,
         mut owners,
     } = Snapshot::of(card);
-    let mut pools = pools(card);
+    let mut pools = pools::on(card);
     if detail == Detail::Brief {
         pools.truncate(LARGEST);
         owners.truncate(LARGEST);
@@ -64,27 +65,18 @@ fn device(gpus: &Gpus, card: &Card, detail: Detail) -> Json {
         hits: stats.reuse.hits,
         misses: stats.reuse.misses,
         failures: stats.failures,
-        pools: Json::from_iter(pools),
+        pools: Json::from_iter(pools.iter().map(pool)),
         owners: Json::from_iter(owners.iter().map(owner)),
     }
 }
 
-/// Those that have pages, largest first.
-fn pools(card: &Card) -> Vec<Json> {
-    let lanes = card.lanes().all();
-    let pools = BTreeMap::from_iter(lanes.iter().map(|lane| (lane.pool().id(), lane.pool())));
-    let mut pools = Vec::from_iter(pools.values().map(|pool| (pool, card.stats(Some(pool)))));
-    pools.retain(|(_, stats)| stats.reserved.current > 0);
-    pools.sort_by_key(|(_, stats)| std::cmp::Reverse(stats.reserved.current));
-    let described = pools.into_iter().map(|(pool, stats)| {
-        object! {
-            name: pool.name(),
-            allocated: stats.allocated.current,
-            reserved: stats.reserved.current,
-            limit: limit(pool.limit()),
-        }
-    });
-    described.collect()
+fn pool((pool, stats): &(Arc<Pool>, Stats)) -> Json {
+    object! {
+        name: pool.name(),
+        allocated: stats.allocated.current,
+        reserved: stats.reserved.current,
+        limit: limit(pool.limit()),
+    }
 }
 
 fn owner(owner: &Owner) -> Json {

@@ -1,7 +1,11 @@
 //! The figures as Prometheus would name them, through the `metrics` facade.
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 use metrics::{Unit, counter, describe_counter, describe_gauge, gauge};
 
+use super::pools;
 use crate::Location;
 use crate::card::Card;
 
@@ -76,6 +80,8 @@ pub(crate) fn publish(card: &Card, location: Location) {
         .set(value as f64);
     }
 
+    publish_pools(card, &device[0]);
+
     describe_gauge!("tallow_layers", "Layers that were loaded through tallow");
     for (state, value) in [
         ("resident", stats.layers_resident),
@@ -122,4 +128,39 @@ pub(crate) fn publish(card: &Card, location: Location) {
         reuse.stream_waits,
         "Waits for another stream's memory",
     );
+}
+
+/// Pools of one name, such as the scopes of requests, count as one.
+fn publish_pools(card: &Card, device: &(&'static str, String)) {
+    const SERIES: [(&str, &str); 3] = [
+        ("tallow_pool_allocated_bytes", "A pool's live blocks"),
+        ("tallow_pool_reserved_bytes", "A pool's pages"),
+        (
+            "tallow_pool_limit_bytes",
+            "The most that a pool may reserve",
+        ),
+    ];
+    /// By device, the pools that held memory last time. A recorder repeats a series' last value for
+    /// ever, so one that has gone must be set to 0. The lock keeps two scrapes in order.
+    static PUBLISHED: Mutex<BTreeMap<String, Vec<String>>> = Mutex::new(BTreeMap::new());
+
+    let mut published = PUBLISHED.lock().unwrap_or_else(PoisonError::into_inner);
+    let most = (card.supply().limit().bytes()).min(card.properties().capacity);
+    let mut by_name = BTreeMap::<String, [u64; SERIES.len()]>::new();
+    for (pool, stats) in pools::on(card) {
+        let [allocated, reserved, limit] = by_name.entry(pool.name().into()).or_default();
+        *allocated += stats.allocated.current;
+        *reserved += stats.reserved.current;
+        *limit = limit.saturating_add(pool.limit()).min(most);
+    }
+    let earlier = published.insert(device.1.clone(), by_name.keys().cloned().collect());
+    for name in earlier.into_iter().flatten() {
+        by_name.entry(name).or_default();
+    }
+    for (index, (series, help)) in SERIES.into_iter().enumerate() {
+        describe_gauge!(series, Unit::Bytes, help);
+        for (name, values) in &by_name {
+            gauge!(series, &[device.clone(), ("pool", name.clone())]).set(values[index] as f64);
+        }
+    }
 }

@@ -12,6 +12,7 @@ mod measure;
 pub(crate) mod metrics;
 mod out_of_memory;
 mod owners;
+pub(crate) mod pools;
 pub(crate) mod pytorch;
 mod recording;
 pub(crate) mod refusals;
