@@ -174,7 +174,7 @@ pub(super) unsafe fn admit_launch(
     arguments: *const *const u64,
 ) -> Outcome {
     let runtime =
-        Runtime::if_open().filter(|one| one.turns().reads_launches() && !arguments.is_null());
+        Runtime::if_open().filter(|one| one.turns().has_streaming_layers() && !arguments.is_null());
     let Some((driver, turns)) = runtime.map(|runtime| (runtime.driver(), runtime.turns())) else {
         return Ok(());
     };
@@ -187,6 +187,6 @@ pub(super) unsafe fn admit_launch(
     wide.try_for_each(|(index, _)| {
         // SAFETY: the caller has an argument of that size for each parameter.
         let word = unsafe { arguments.add(index).read().read_unaligned() };
-        turns.admit_address(driver, word, stream)
+        turns.admit_read(driver, word, stream)
     })
 }

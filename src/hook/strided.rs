@@ -1,5 +1,5 @@
-//! Reads the descriptions of 2D and 3D copies. Each gives `None` unless both ends are device
-//! addresses, and the rows and planes fit their pitches.
+//! Reads the descriptions of 2D and 3D copies. Each gives `None` unless the rows and planes fit
+//! their pitches.
 
 #![allow(unsafe_code)]
 
@@ -51,7 +51,7 @@ pub(super) unsafe fn rectangle(copy: *const c_void) -> Option<Rows> {
         let [x, y] = side.offset;
         side.end([x, y, 0], side.pitch, 0)
     });
-    Rows::new(to?, from?, [copy.extent[0], copy.extent[1], 1])
+    Rows::new(to, from, [copy.extent[0], copy.extent[1], 1])
 }
 
 /// # Safety
@@ -64,5 +64,5 @@ pub(super) unsafe fn volume(copy: *const c_void) -> Option<Rows> {
         let ([x, y, z, _level], [_reserved, row_pitch, plane_rows]) = (side.offset, side.pitch);
         side.end([x, y, z], row_pitch, plane_rows)
     });
-    Rows::new(to?, from?, copy.extent)
+    Rows::new(to, from, copy.extent)
 }

@@ -1,9 +1,10 @@
 //! Refuses the use of a streaming layer outside its turn, when its addresses show another layer.
 //!
-//! cudarc gives each slice events of its own, and records one after every use, also by cuBLAS. So a
-//! record tells of a use, and refusing it makes that use fail. Where a layer has no such events, as
-//! in Burn, the arguments of each launch are searched for its addresses.
+//! Launches and copies are refused beforehand, by their addresses. cuBLAS's are out of sight, but
+//! cudarc gives each slice events of its own, and records one after every use. Refusing that record
+//! fails the use, although its work is queued by then.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,11 +16,16 @@ use crate::backend::{Outcome, Status};
 use crate::range_map::RangeMap;
 use crate::sync::{Mutex, Rank, RwLock};
 
+thread_local! {
+    /// The thread has queued work that reads the wrong bytes. cudarc gives the error of a record to
+    /// whichever thread calls it next, so this one's next copy fails too.
+    static HAS_WRONG_RESULT: Cell<bool> = const { Cell::new(false) };
+}
+
 pub(crate) struct Turns {
     /// A program that has no gate pays for nothing but this.
     has_gates: AtomicBool,
-    /// Some layer that streams has no events.
-    reads_launches: AtomicBool,
+    has_streaming_layers: AtomicBool,
     state: RwLock<State>,
 }
 
@@ -41,14 +47,8 @@ struct Layer {
 enum Admits {
     Anybody,
     Nobody,
-    /// A stream's handle, and the thread if the handle's meaning depends on that.
-    Stream(usize, Option<u64>),
-}
-
-impl Admits {
-    fn stream(handle: usize) -> Self {
-        Self::Stream(handle, (handle == PER_THREAD_STREAM).then(this_thread))
-    }
+    /// A stream's handle, and the thread that has the turn.
+    Stream(usize, u64),
 }
 
 /// Says who may use one layer, until it is dropped.
@@ -61,7 +61,7 @@ impl Turns {
     pub(super) fn new() -> Self {
         Self {
             has_gates: AtomicBool::new(false),
-            reads_launches: AtomicBool::new(false),
+            has_streaming_layers: AtomicBool::new(false),
             state: RwLock::new(Rank::Registry, State::default()),
         }
     }
@@ -112,53 +112,66 @@ impl Turns {
         event: usize,
         stream: Option<NamedStream>,
     ) -> Outcome {
-        self.admit(driver, stream, |state| state.by_event.get(&event))
+        let layer = self.find(|state| state.by_event.get(&event));
+        let outcome = layer.map_or(Ok(()), |layer| layer.admit(driver, stream, true));
+        outcome.inspect_err(|_| HAS_WRONG_RESULT.set(true))
     }
 
     #[inline]
-    pub(crate) fn reads_launches(&self) -> bool {
-        self.reads_launches.load(Relaxed)
+    pub(crate) fn has_streaming_layers(&self) -> bool {
+        self.has_streaming_layers.load(Relaxed)
     }
 
-    /// For a launch, and for a read-back, which has returned by the time that cudarc reports a record.
-    pub(crate) fn admit_address(
-        &self,
-        driver: &Driver,
-        address: u64,
-        stream: NamedStream,
-    ) -> Outcome {
-        self.admit(driver, Some(stream), |state| state.by_address.get(address))
+    /// It may come from a framework's own thread, as in Burn, unless that means another stream.
+    pub(crate) fn admit_read(&self, driver: &Driver, address: u64, stream: NamedStream) -> Outcome {
+        let layer = self.find(|state| state.by_address.get(address));
+        let is_per_thread = stream.handle() == PER_THREAD_STREAM;
+        layer.map_or(Ok(()), |layer| {
+            layer.admit(driver, Some(stream), is_per_thread)
+        })
     }
 
-    fn admit(
-        &self,
-        driver: &Driver,
-        stream: Option<NamedStream>,
-        find: impl FnOnce(&State) -> Option<&Arc<Layer>>,
-    ) -> Outcome {
-        let found = (self.has_gates.load(Relaxed)).then(|| find(&self.state.read()).cloned());
-        let Some(layer) = found.flatten() else {
-            return Ok(());
-        };
-        let (user, admits) = (
-            stream.map(|one| Admits::stream(one.handle())),
-            *layer.admits.lock(),
-        );
-        let fault = match admits {
-            Admits::Nobody => "outside its turn",
-            Admits::Stream(..) if user != Some(admits) => {
-                "on another stream or thread than its turn's"
+    /// The same for the source of a copy, which may take a result to the host.
+    pub(crate) fn admit_copy(&self, driver: &Driver, address: u64, stream: NamedStream) -> Outcome {
+        if HAS_WRONG_RESULT.take() {
+            return Err(Status::NOT_PERMITTED);
+        }
+        self.admit_read(driver, address, stream)
+    }
+
+    pub(crate) fn admit_write(&self, address: u64) -> Outcome {
+        let layer = self.find(|state| state.by_address.get(address));
+        layer.map_or(Ok(()), |layer| layer.refuse("written to"))
+    }
+
+    fn find(&self, find: impl FnOnce(&State) -> Option<&Arc<Layer>>) -> Option<Arc<Layer>> {
+        (self.has_gates.load(Relaxed)).then(|| find(&self.state.read()).cloned())?
+    }
+}
+
+impl Layer {
+    fn admit(&self, driver: &Driver, stream: Option<NamedStream>, checks_thread: bool) -> Outcome {
+        let admits = *self.admits.lock();
+        match (admits, stream) {
+            (Admits::Anybody, _) => Ok(()),
+            (Admits::Nobody, _) => self.refuse("used outside its turn"),
+            (Admits::Stream(_, thread), _) if checks_thread && thread != this_thread() => {
+                self.refuse("used by another thread than its turn's")
             }
-            Admits::Stream(..) if stream.is_some_and(|one| one.is_capturing(driver)) => {
-                "in a graph"
+            (Admits::Stream(handle, _), Some(stream)) if handle == stream.handle() => {
+                match stream.is_capturing(driver) {
+                    true => self.refuse("used in a graph"),
+                    false => Ok(()),
+                }
             }
-            _ => return Ok(()),
-        };
-        layer.was_misused.store(true, Relaxed);
-        log::error!(
-            "a tensor of layer {}, which streams, is used {fault}",
-            layer.index
-        );
+            (Admits::Stream(..), _) => self.refuse("used on another stream than its turn's"),
+        }
+    }
+
+    fn refuse(&self, fault: &str) -> Outcome {
+        self.was_misused.store(true, Relaxed);
+        let index = self.index;
+        log::error!("a tensor of layer {index}, which streams, is {fault}");
         Err(Status::NOT_PERMITTED)
     }
 }
@@ -171,14 +184,14 @@ impl Gate {
     }
 
     pub(crate) fn add_addresses(&self, ranges: impl Iterator<Item = Range<u64>>) {
-        (self.turns.reads_launches).fetch_or(!self.has_events(), Relaxed);
         let by_address = &mut self.turns.state.write().by_address;
+        self.turns.has_streaming_layers.store(true, Relaxed);
         ranges.for_each(|range| by_address.insert(range, Arc::clone(&self.layer)));
     }
 
-    /// Admits only the stream that `handle` means to this thread.
+    /// Admits only this thread, on the stream with this `handle`.
     pub(crate) fn open_to(&self, handle: usize) {
-        *self.layer.admits.lock() = Admits::stream(handle);
+        *self.layer.admits.lock() = Admits::Stream(handle, this_thread());
     }
 
     pub(crate) fn close(&self) {
@@ -204,8 +217,8 @@ impl Drop for Gate {
         for start in Vec::from_iter(own.map(|(range, _)| range.start)) {
             state.by_address.remove(start);
         }
-        let has_gates = !state.by_pool.is_empty();
-        self.turns.has_gates.store(has_gates, Relaxed);
-        self.turns.reads_launches.fetch_and(has_gates, Relaxed);
+        let is_any_left = state.by_address.iter().next().is_some();
+        self.turns.has_streaming_layers.store(is_any_left, Relaxed);
+        (self.turns.has_gates).store(!state.by_pool.is_empty(), Relaxed);
     }
 }

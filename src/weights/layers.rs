@@ -165,7 +165,7 @@ impl<L, A: Adapter> Drop for Turn<'_, L, A> {
         if let Some(ring) = (layers.ring.as_ref()).filter(|_| Self::streams(self)) {
             // The framework may have put the turn's work off.
             if layers.home.flushed().is_some() {
-                ring.borrow_mut().end_turn(layers.current.get());
+                ring.borrow_mut().end_turn();
             }
         }
     }

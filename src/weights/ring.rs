@@ -22,6 +22,8 @@ pub(super) struct Ring {
     layers: BTreeMap<usize, (Image, usize)>,
     stations: Vec<Station>,
     walk: Walk,
+    /// The streaming layer whose turn it is.
+    turn: Option<usize>,
     /// The program's stream. If it is a per-thread one, each thread has its own.
     compute: Queue,
     copies: Queue,
@@ -135,6 +137,7 @@ impl Ring {
             layers,
             stations,
             walk: Walk::new(count),
+            turn: None,
             compute,
             copies: Queue::of_cudarc(&stream)?,
             home: Arc::clone(home),
@@ -157,6 +160,7 @@ impl Ring {
             self.stations[number].pass_to(&stream, Safeguard::CopyBeforeTurn)?;
             let (image, _) = &self.layers[&index];
             image.gate().open_to(self.compute.handle);
+            self.turn = Some(index);
             if let Some(detector) = self.detector {
                 let owner = format!("layer {index}, which streams");
                 (image.blocks()).for_each(|block| detector.begin_filled(block, &owner));
@@ -167,8 +171,13 @@ impl Ring {
         Ok(())
     }
 
-    pub(super) fn end_turn(&mut self, index: usize) {
-        let Some((image, number)) = self.layers.get(&index) else {
+    pub(super) fn end_turn(&mut self) {
+        self.close_turn();
+        self.look_ahead(None);
+    }
+
+    fn close_turn(&mut self) {
+        let Some((image, number)) = self.turn.take().map(|index| &self.layers[&index]) else {
             return;
         };
         image.gate().close();
@@ -176,18 +185,24 @@ impl Ring {
             image.blocks().for_each(|block| detector.end(block.start));
         }
         let _ = self.stations[*number].fence();
-        self.look_ahead(None);
     }
 
     /// Fills each slot but the one `in_use` with the next layer that is expected there.
     fn look_ahead(&mut self, in_use: Option<usize>) {
-        let mut is_settled: [bool; SLOTS] = std::array::from_fn(|number| Some(number) == in_use);
-        let expected = self.walk.ahead().filter(|index| {
-            let layer = self.layers.get(index);
-            layer.is_some_and(|&(_, number)| !std::mem::replace(&mut is_settled[number], true))
-        });
-        let wanted = self.stations.len() - in_use.iter().len();
-        for index in Vec::from_iter(expected.take(wanted)) {
+        let mut vacant =
+            Vec::from_iter((0..self.stations.len()).filter(|&one| Some(one) != in_use));
+        let (mut ahead, mut wanted) = (self.walk.ahead(), Vec::new());
+        while !vacant.is_empty()
+            && let Some(index) = ahead.next()
+        {
+            let number = self.layers.get(&index).map(|(_, number)| number);
+            if let Some(position) = vacant.iter().position(|one| Some(one) == number) {
+                vacant.swap_remove(position);
+                wanted.push(index);
+            }
+        }
+        drop(ahead);
+        for index in wanted {
             // Its turn tries again, and reports the failure.
             let _ = self.fetch(index);
         }
@@ -215,6 +230,8 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
+        // A turn may have been leaked, and a tensor may outlive the ring.
+        self.close_turn();
         let mut wait = || self.stations.iter_mut().try_for_each(Station::wait_on_host);
         if let Err(status) = wait().or_else(|_| wait()) {
             log::warn!("streaming layers keep their memory, as their work may go on: {status}");

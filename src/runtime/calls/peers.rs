@@ -57,15 +57,16 @@ pub(crate) struct End {
 
 /// A copy of planes of rows of bytes.
 pub(crate) struct Rows {
-    ends: [End; 2],
+    /// Where they go and where they come from, if that is a device address.
+    ends: [Option<End>; 2],
     extent: [u64; 3],
 }
 
 impl Rows {
     /// `None` if rows or planes would overlap, which is for the driver to refuse.
     pub(crate) fn new(
-        to: End,
-        from: End,
+        to: Option<End>,
+        from: Option<End>,
         extent @ [bytes, rows, planes]: [u64; 3],
     ) -> Option<Self> {
         let fits = |end: &End| {
@@ -73,7 +74,10 @@ impl Rows {
                 && (planes <= 1 || rows * end.row_pitch <= end.plane_pitch)
         };
         let ends = [to, from];
-        ends.iter().all(fits).then_some(Self { ends, extent })
+        ends.iter()
+            .flatten()
+            .all(fits)
+            .then_some(Self { ends, extent })
     }
 
     pub(crate) fn one(to: u64, from: u64, bytes: usize) -> Option<Self> {
@@ -82,7 +86,7 @@ impl Rows {
             row_pitch: 0,
             plane_pitch: 0,
         };
-        Self::new(end(to), end(from), [bytes as u64, 1, 1])
+        Self::new(Some(end(to)), Some(end(from)), [bytes as u64, 1, 1])
     }
 }
 
@@ -101,8 +105,15 @@ pub(crate) unsafe fn copy(
     else {
         return call();
     };
+    let (driver, turns, [to, from]) = (&runtime.driver, &runtime.turns, ends);
+    to.map_or(Ok(()), |to| turns.admit_write(to.address))?;
+    from.map_or(Ok(()), |from| {
+        turns.admit_copy(driver, from.address, stream)
+    })?;
+    let Some(ends) = to.zip(from).map(<[End; 2]>::from) else {
+        return call();
+    };
     let [to, from] = ends.map(|end| end.address);
-    let driver = &runtime.driver;
     let contexts = || {
         let cards = [to, from].map(|address| Some(gpus.card_covering(address)?.ordinal() as i32));
         cards.iter().flatten().next()?;

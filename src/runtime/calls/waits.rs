@@ -33,9 +33,7 @@ pub(crate) fn read_back(
     copy: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let runtime = Runtime::get()?;
-    runtime
-        .turns
-        .admit_address(&runtime.driver, address, stream)?;
+    runtime.turns.admit_copy(&runtime.driver, address, stream)?;
     let Some((card, timeline)) = served(runtime, stream) else {
         return copy().inspect(|()| _ = observe(runtime, stream));
     };

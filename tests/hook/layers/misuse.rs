@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tallow::cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_PERMITTED;
-use tallow::cudarc::driver::{CudaSlice, CudaStream, DriverError};
+use tallow::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DriverError};
 use tallow_sim::Rule;
 use tallow_sim::cuda::CaptureMode;
 
@@ -33,11 +33,14 @@ fn with_slices(body: impl FnOnce(&Rig, &Arc<CudaStream>, Layers<Weight>)) {
     });
 }
 
-/// Queues work on `weight`, and gives the error that cudarc has for that.
+/// Uses `weight` out of tallow's sight, as cuBLAS does, and reads a result back.
 fn use_it(stream: &Arc<CudaStream>, weight: &Weight) -> Result<(), DriverError> {
-    let mut copy = stream.alloc_zeros(BYTES)?;
-    stream.memcpy_dtod(&**weight, &mut copy)?;
-    stream.synchronize()
+    let result = stream.alloc_zeros::<u8>(1)?;
+    drop(weight.device_ptr(stream));
+    let (recorded, read) = (stream.synchronize(), stream.clone_dtoh(&result).map(drop));
+    // The record's error may go to another thread, so the read-back must fail as well.
+    assert_eq!(recorded, read);
+    read
 }
 
 #[test]
@@ -60,45 +63,67 @@ fn a_slice_that_is_used_outside_its_turn_gives_an_error() {
         assert_eq!(use_it(stream, &taken), REFUSED);
         assert_eq!(use_it(stream, &turn), Ok(()));
         assert_eq!(stream.clone_dtoh(&*taken).map(drop), REFUSED);
+    });
+}
 
-        // A dry run says whose tensor it was.
+#[test]
+fn a_copy_is_refused_before_it_is_queued_and_a_dry_run_names_the_layer_for_other_work() {
+    run(card(GIB), |rig| {
+        let (layers, other) = (load(rig, 4, 18 * MIB).unwrap(), rig.own(MIB));
+        let taken = layers.enter(1).unwrap()[0].address;
+        assert_eq!(
+            rig.cuda.copy(other.address, taken, 1, OWN),
+            Err(Code::NOT_PERMITTED)
+        );
+
+        rig.sim.kernel(OWN, &[taken]).unwrap();
         let violation = &rig.sim.take_violations()[0];
         assert_eq!(violation.rule, Rule::OutsideBlock);
         assert!(
-            violation.message.contains("layer 0, which streams"),
+            violation.message.contains("layer 1, which streams"),
             "{violation:?}"
         );
     });
 }
 
 #[test]
-fn so_does_one_that_outlives_the_layers_and_its_memory_goes_with_it() {
-    with_slices(|rig, stream, layers| {
-        let taken = Arc::clone(&layers.enter(0).unwrap());
-        drop(layers);
-        assert_eq!(use_it(stream, &taken), REFUSED);
-        let broken = rig.sim.take_violations();
-        assert!(broken.iter().all(|one| one.rule == Rule::OutsideBlock));
-        drop(taken);
-        rig.assert_nothing_is_left();
-    });
+fn a_slice_that_outlives_the_layers_is_refused_even_if_its_turn_was_leaked() {
+    for is_leaked in [false, true] {
+        with_slices(|rig, stream, layers| {
+            let mut turn = Some(layers.enter(0).unwrap());
+            let taken = Arc::clone(turn.as_ref().unwrap());
+            std::mem::forget(turn.take_if(|_| is_leaked));
+            drop(turn);
+            drop(layers);
+            assert_eq!(use_it(stream, &taken), REFUSED);
+            drop(taken);
+            rig.assert_nothing_is_left();
+        });
+    }
 }
 
 #[test]
-fn so_does_a_use_by_another_thread_or_stream_during_the_turn() {
-    with_slices(|rig, stream, layers| {
-        let turn = layers.enter(1).unwrap();
-        let weight: &Weight = &turn;
-        let outcome = std::thread::scope(|scope| scope.spawn(|| use_it(stream, weight)).join());
-        assert_eq!(outcome.unwrap(), REFUSED);
-        assert_eq!(
-            use_it(&stream.context().new_stream().unwrap(), weight),
-            REFUSED
-        );
-        drop(turn);
-        drop(layers);
-        let broken = rig.sim.take_violations();
-        assert!(broken.iter().all(|one| one.rule == Rule::UnorderedReuse));
+fn a_use_by_another_thread_or_stream_during_the_turn_is_refused() {
+    run(card(GIB), |rig| {
+        let (context, budget) = (rig.context(), Size::bytes(4 * MIB));
+        let created = || context.new_stream().unwrap();
+        for stream in [
+            context.per_thread_stream(),
+            context.default_stream(),
+            created(),
+        ] {
+            let loader = rig.device.loader().budget(budget).stream(&stream);
+            let layers = loader
+                .load_layers(6, |index| weight(&stream, index))
+                .unwrap();
+            let turn = layers.enter(1).unwrap();
+            let weight: &Weight = &turn;
+            let outcome =
+                std::thread::scope(|scope| scope.spawn(|| use_it(&stream, weight)).join());
+            assert_eq!(outcome.unwrap(), REFUSED);
+            assert_eq!(use_it(&created(), weight), REFUSED);
+            assert_eq!(use_it(&stream, weight), Ok(()));
+        }
     });
 }
 
@@ -143,7 +168,12 @@ fn a_streaming_layer_cannot_be_written_to() {
             turn.iter()
                 .all(|one| rig.cuda.access(one.address, 0) == Ok(1))
         );
-        rig.cuda.fill(turn[0].address, 0, 1, OWN).unwrap();
+        let (address, other) = (turn[0].address, rig.own(MIB));
+        assert_eq!(
+            rig.cuda.copy(address, other.address, 1, OWN),
+            Err(Code::NOT_PERMITTED)
+        );
+        rig.cuda.fill(address, 0, 1, OWN).unwrap();
         assert_eq!(rig.sim.take_violations()[0].rule, Rule::NoAccess);
     });
 }

@@ -82,3 +82,18 @@ fn an_operation_on_a_tensor_outside_its_turn_fails_when_its_result_is_read() {
         Ok(())
     });
 }
+
+/// CubeCL pads the rows of such a matrix, and reads it with a 2D copy.
+#[test]
+fn so_does_reading_a_matrix_outside_its_turn() {
+    on_card(GIB, |device| {
+        let loader = device.loader().budget(Size::bytes(8 * MIB));
+        let layers = loader.load_layers(6, |_| {
+            Ok::<_, Error>(Tensor::<2>::ones([900, 1001], &device))
+        })?;
+        assert!(layers.enter(0)?.clone().try_into_data().is_ok());
+        let taken = layers.enter(0)?.clone();
+        assert!(taken.try_into_data().is_err());
+        Ok(())
+    });
+}
