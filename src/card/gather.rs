@@ -288,12 +288,13 @@ impl<'a> Gatherer<'a> {
     }
 
     /// All idle pages of one free block of another lane, if they hold `size` bytes. When streams
-    /// take turns, the next requests are then hits.
+    /// take turns, the next requests are then hits. The block must have finished, or others could
+    /// have what is left of it only behind this lane's stream, which may be stuck.
     fn whole_free_block(&self, donors: &[(&Arc<Lane>, Work)], size: u64) -> Option<Transfer> {
         donors.iter().find_map(|(donor, usable)| {
             let state = Some(donor.lock()).filter(|state| state.is_for(usable.stream()))?;
             let is_enough = |block: &FreeBlock| {
-                block.epoch <= usable.epoch()
+                block.epoch <= usable.stream().finished()
                     && self.mapper.page_bytes_within(block.range.clone()) >= size
             };
             let enough = state

@@ -100,7 +100,7 @@ impl Miss<'_> {
 
     fn own_blocks(&self) -> Rung {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
-        lane.reclaim_for_own_use();
+        lane.reclaim_for_own_use(request.size());
         found(lanes.search(lane, lane.lock(), request, request.zone()))
     }
 
@@ -113,7 +113,11 @@ impl Miss<'_> {
             let next = Work::next_to_finish(&pending);
             let reach = (next.as_ref()).map_or(Reach::AboveHeadroom, |_| Reach::NearPeak);
             let outcome = Gatherer::new(self.card, self.lane).gather(self.request, reach);
-            let Some(work) = next.filter(|_| outcome == Err(Status::NOT_READY)) else {
+            let is_worth_waiting = |_: &Work| match outcome {
+                Ok(None) => self.would_take_headroom(),
+                _ => outcome == Err(Status::NOT_READY),
+            };
+            let Some(work) = next.filter(is_worth_waiting) else {
                 return tried(outcome);
             };
             if work.wait_while_progressing(BRIEF_WAIT).is_err() {
@@ -122,6 +126,13 @@ impl Miss<'_> {
             }
             self.own_blocks()?;
         }
+    }
+
+    /// Whether the next rung could do with the rest of the card, which libraries are counting on.
+    fn would_take_headroom(&self) -> bool {
+        let (supply, size) = (&self.card.supply, self.request.size());
+        let room = supply.room(self.lane.pool(), supply.free_bytes().unwrap_or(0));
+        size <= room.saturating_add(self.lane.cached())
     }
 
     fn without_waiting(&self, gatherer: &mut Gatherer<'_>) -> Rung {

@@ -77,23 +77,20 @@ impl Lane {
     /// Frees the waiting blocks that no work uses any more.
     pub(crate) fn reclaim(&self) {
         if let Some(mut state) = self.poll_awaited() {
-            let finished = state.stream().finished();
-            state.reclaim_finished(finished);
+            state.reclaim_finished();
         }
     }
 
     /// Frees the waiting blocks that only the lane's own stream, which is the caller's, may still
-    /// use, and those whose users it follows.
-    pub(crate) fn reclaim_for_own_use(&self) {
+    /// use, and those whose users it follows, for a request of `bytes`.
+    pub(crate) fn reclaim_for_own_use(&self, bytes: u64) {
         let Some(mut state) = self.poll_awaited() else {
             return;
         };
-        state.reclaim_finished(u64::MAX);
+        state.reclaim_finished();
         let (own, followed) = (Arc::clone(state.stream()), state.awaited_and_followed());
         drop(state);
-        if !followed.is_empty() {
-            self.reclaim_behind(&own, followed);
-        }
+        self.reclaim_behind(&own, followed, bytes);
     }
 
     /// Frees about `bytes` of waiting blocks, by making the lane's stream, which is the caller's,
@@ -103,12 +100,12 @@ impl Lane {
             let state = self.lock();
             (Arc::clone(state.stream()), state.awaited_for(bytes))
         };
-        self.reclaim_behind(&own, awaited)
+        self.reclaim_behind(&own, awaited, bytes)
     }
 
-    fn reclaim_behind(&self, own: &Arc<Timeline>, mut awaited: Vec<Work>) -> bool {
+    fn reclaim_behind(&self, own: &Arc<Timeline>, mut awaited: Vec<Work>, bytes: u64) -> bool {
         awaited.retain(|work| work.wait_on_device(own).is_ok());
-        self.lock().reclaim_ordered(awaited)
+        self.lock().reclaim_ordered(awaited, bytes)
     }
 
     /// `None` if no block is waiting.

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::books::{Counters, Levels};
 use crate::heap::{Block, Heap, Held, MAX_SMALL, Request, Zone};
 use crate::order::{Timeline, Work};
+use crate::policy::tuning::MAX_SURPLUS;
 
 pub(crate) struct LaneState {
     /// Replaced when a new stream takes over the lane of one that has ended.
@@ -304,24 +305,39 @@ impl LaneState {
         Work::merge(enough.flat_map(|waiting| &waiting.users))
     }
 
-    /// Frees those that no other stream uses any more, and that need not wait for the lane's own as
-    /// a possible user beyond `epoch`.
-    pub(super) fn reclaim_finished(&mut self, epoch: u64) {
-        for waiting in self.take_ready(&[Work::new(&self.stream, epoch)]) {
-            let epochs = waiting.work().map(|work| self.epoch_of(work));
-            let epoch = epochs.max().unwrap_or(0);
-            self.latest_free = self.latest_free.max(epoch);
-            self.heap.release(waiting.block, epoch);
+    /// Frees those that wait for nothing, unless for the lane's own stream which has freed them.
+    pub(super) fn reclaim_finished(&mut self) {
+        for waiting in self.take_ready(&[]) {
+            self.end_wait(waiting);
         }
     }
 
-    /// Frees those whose work has finished, is the lane's own, or is among `ordered`, which the
-    /// lane's stream has been made to wait for. Says whether there were any.
-    pub(super) fn reclaim_ordered(&mut self, mut ordered: Vec<Work>) -> bool {
+    /// Frees those whose work is the lane's own, or is among `ordered`, which the lane's stream has
+    /// been made to wait for. Says whether there were any.
+    ///
+    /// From then on other streams can have them only behind all the work of this one, which may be
+    /// stuck. So of a block that is much larger than the `bytes` wanted, the rest goes on waiting.
+    pub(super) fn reclaim_ordered(&mut self, mut ordered: Vec<Work>, bytes: u64) -> bool {
         ordered.push(Work::new(&self.stream, u64::MAX));
         let ready = self.take_ready(&ordered);
-        let has_any = !ready.is_empty();
-        ready.into_iter().for_each(|one| self.make_free(one.block));
+        let (has_any, part) = (!ready.is_empty(), bytes.max(MAX_SURPLUS));
+        let size = |waiting: &Waiting| self.heap.block(&waiting.block).size;
+        let is_too_large = |waiting: &Waiting| size(waiting) > part + MAX_SURPLUS;
+        let (mut too_large, others): (Vec<_>, Vec<_>) = ready.into_iter().partition(is_too_large);
+        if others.iter().all(|waiting| size(waiting) < bytes) && !too_large.is_empty() {
+            let mut oldest = too_large.remove(0);
+            let end = self.heap.block(&oldest.block).address + part;
+            let block;
+            (block, oldest.block) = self.heap.split(oldest.block, end);
+            self.end_wait(Waiting {
+                block,
+                users: oldest.users.clone(),
+                possible_users: oldest.possible_users.clone(),
+            });
+            too_large.insert(0, oldest);
+        }
+        others.into_iter().for_each(|one| self.end_wait(one));
+        self.waiting.splice(..0, too_large);
         has_any
     }
 
@@ -334,6 +350,17 @@ impl LaneState {
         self.waiting.extract_if(.., is_ready).collect()
     }
 
+    /// The lane's stream must be behind all that the block waits for.
+    fn end_wait(&mut self, waiting: Waiting) {
+        let epoch = |work: &Work| match work.is_finished() || work.is_on(&self.stream) {
+            true => self.epoch_of(work),
+            false => self.stream.epoch(),
+        };
+        let epoch = waiting.work().map(epoch).max().unwrap_or(0);
+        self.latest_free = self.latest_free.max(epoch);
+        self.heap.release(waiting.block, epoch);
+    }
+
     pub(crate) fn possible_users(&self) -> Vec<Work> {
         Work::merge(self.waiting.iter().flat_map(|one| &one.possible_users))
     }
@@ -344,7 +371,7 @@ impl LaneState {
         for waiting in &mut self.waiting {
             (waiting.possible_users).retain(|work| !stuck.iter().any(|one| one.covers(work)));
         }
-        self.reclaim_finished(0);
+        self.reclaim_finished();
     }
 
     /// Takes out of the lane the pages that wait for one other stream, and for nothing else.

@@ -126,6 +126,9 @@ pub(crate) const FENCES_PER_ROOM: u64 = 256;
 pub(crate) const MAX_UNFENCED: u64 = 256 * MIB;
 /// The same for a default stream beside others, which cannot fence it when they want its memory.
 pub(crate) const MAX_UNFENCED_ON_DEFAULT_STREAM: u64 = 64 * MIB;
+/// How much more than it asks for a stream may take of a block that others are still using. A few
+/// requests can then be hits, and a stream that gets stuck keeps little from the rest.
+pub(crate) const MAX_SURPLUS: u64 = 4 * MIB;
 /// The fences that a stream keeps. The driver lets it run about this many launches ahead.
 pub(crate) const MAX_FENCES: usize = 1024;
 /// After this many new fences the old ones are polled, so that their events can be used again.

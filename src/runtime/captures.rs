@@ -165,13 +165,13 @@ impl CaptureList {
         }
     }
 
-    /// The graphs that are being captured on `stream`, or on a block's `allocator`.
+    /// The graph that is being captured on `stream`, and the one on a block's `allocator`.
     pub(super) fn graphs_on(
         &self,
         driver: &Driver,
         stream: Option<NamedStream>,
         allocator: Option<Arc<Timeline>>,
-    ) -> Outcome<Vec<Arc<Timeline>>> {
+    ) -> Outcome<[Option<Arc<Timeline>>; 2]> {
         self.forget_unseen_ends(driver);
         let entries = self.entries.read();
         let own = match stream {
@@ -182,16 +182,14 @@ impl CaptureList {
                 capture => capture?,
             },
         };
-        let is_own = |entry: &Entry| own.is_some_and(|own| entry.is(own));
-        let began_there = |entry: &Entry| allocator.as_ref().is_some_and(|it| entry.began_on(it));
-        let listed = entries
-            .iter()
-            .filter(|entry| is_own(entry) || began_there(entry));
-        let unlisted = own.filter(|_| !entries.iter().any(is_own));
-        // SAFETY: the caller's stream takes part in it, so it has not ended.
-        let unlisted = unlisted.map(|own| Timeline::ending_with(unsafe { own.fence(driver) }));
-        let listed = listed.filter_map(|entry| entry.graph(driver));
-        Ok(listed.chain(unlisted).collect())
+        let own = own.and_then(|own| match entries.iter().find(|entry| entry.is(own)) {
+            Some(entry) => entry.graph(driver),
+            // SAFETY: the caller's stream takes part in it, so it has not ended.
+            None => Some(Timeline::ending_with(unsafe { own.fence(driver) })),
+        });
+        let began_there = |it| entries.iter().find(|entry| entry.began_on(&it));
+        let of_allocator = allocator.and_then(began_there);
+        Ok([own, of_allocator.and_then(|entry| entry.graph(driver))])
     }
 
     pub(super) fn count_allocation(&self, bytes: u64) {

@@ -135,30 +135,44 @@ fn a_result_of_a_graph_is_freed_by_the_driver() {
 
 #[test]
 fn a_block_freed_during_a_capture_waits_for_the_graphs_end() {
-    let here: fn(&Rig, u64) = Rig::free;
-    let elsewhere = |rig: &Rig, block| rig.on_new_thread(move |rig| rig.free(block));
-    for free in [here, elsewhere] {
-        run(card(GIB), |rig| {
-            let input = rig.allocate(600 * MIB);
-            let (graph, ()) = rig.capture(OWN, CaptureMode::Global, || {
-                rig.sim.kernel(OWN, &[input]).unwrap();
-                free(rig, input);
-            });
-            let refused = Err(Code::OUT_OF_MEMORY);
-            assert_eq!(rig.cuda.alloc_async(600 * MIB, OWN), refused);
-            assert_eq!(rig.device.empty_cache(), Ok(0));
-
-            let stream = rig.cuda.create_stream().unwrap();
-            let busy = rig.sim.hold(stream, &[]).unwrap();
-            rig.cuda.launch_graph(graph, stream).unwrap();
-            rig.discard(graph);
-            assert_eq!(rig.cuda.alloc_async(600 * MIB, OWN), refused);
-
-            busy.release();
-            rig.sim.finish();
-            rig.allocate(600 * MIB);
+    run(card(GIB), |rig| {
+        let input = rig.allocate(600 * MIB);
+        let (graph, ()) = rig.capture(OWN, CaptureMode::Global, || {
+            rig.sim.kernel(OWN, &[input]).unwrap();
+            rig.free(input);
         });
-    }
+        let refused = Err(Code::OUT_OF_MEMORY);
+        assert_eq!(rig.cuda.alloc_async(600 * MIB, OWN), refused);
+        assert_eq!(rig.device.empty_cache(), Ok(0));
+
+        let stream = rig.cuda.create_stream().unwrap();
+        let busy = rig.sim.hold(stream, &[]).unwrap();
+        rig.cuda.launch_graph(graph, stream).unwrap();
+        rig.discard(graph);
+        assert_eq!(rig.cuda.alloc_async(600 * MIB, OWN), refused);
+
+        busy.release();
+        rig.sim.finish();
+        rig.allocate(600 * MIB);
+    });
+}
+
+/// The driver would reuse it at once, so a full card does too.
+#[test]
+fn so_does_one_that_another_thread_frees_meanwhile_as_long_as_the_card_has_room() {
+    run(card(GIB), |rig| {
+        let input = rig.allocate(300 * MIB);
+        let (graph, ()) = rig.capture(OWN, CaptureMode::Global, || {
+            rig.sim.kernel(OWN, &[input]).unwrap();
+            rig.on_new_thread(move |rig| rig.free(input));
+        });
+        assert_eq!(rig.device.empty_cache(), Ok(0));
+        assert!(are_apart(input, rig.allocate(300 * MIB), 300 * MIB));
+        rig.cuda.launch_graph(graph, OWN).unwrap();
+        rig.discard(graph);
+        rig.cuda.synchronize_context().unwrap();
+        assert_eq!(rig.device.empty_cache(), Ok(300 * MIB));
+    });
 }
 
 #[test]

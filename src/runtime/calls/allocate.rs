@@ -146,10 +146,12 @@ pub(crate) fn free_slowly(
     }
     let find_users = || -> Outcome<_> {
         let mut users = freers(card.ordinal() as i32)?;
-        let guessed = users.split_off(users.len().min(1));
+        let mut guessed = users.split_off(users.len().min(1));
         if capture::may_be_under_way() && Safeguard::GraphLifetime.is_on() {
             let allocator = card.lanes().lane_at(address).map(|lane| lane.stream());
-            users.extend((runtime.captures).graphs_on(&runtime.driver, stream, allocator)?);
+            let [own, other] = (runtime.captures).graphs_on(&runtime.driver, stream, allocator)?;
+            users.extend(own);
+            guessed.extend(other);
         }
         Ok((users, guessed))
     };

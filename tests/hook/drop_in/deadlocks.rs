@@ -1,7 +1,7 @@
 //! On a crowded card, nothing waits for work that the driver would not wait for. The held kernels
 //! stand for collectives: each ends only after the rest of its program.
 
-use tallow_sim::cuda::Stream;
+use tallow_sim::cuda::{CaptureMode, Stream};
 use tallow_sim::{Quirk, Work};
 
 use crate::support::*;
@@ -365,5 +365,56 @@ fn a_legacy_block_that_a_librarys_blocking_stream_frees_needs_no_such_fence() {
         let _kernel = rig.sim.hold(OWN, &[]).unwrap();
         rig.cuda.free_async(block, theirs).unwrap();
         rig.on_new_thread(|rig| rig.step(OWN, MOST));
+    });
+}
+
+/// Has `follower` wait for all that is queued on `leader`.
+fn follow(rig: &Rig, follower: Stream, leader: Stream) {
+    let event = rig.cuda.create_event().unwrap();
+    rig.cuda.record(event, leader).unwrap();
+    rig.cuda.wait_event(follower, event).unwrap();
+}
+
+#[test]
+fn a_stuck_stream_that_takes_a_little_of_a_block_in_use_leaves_the_rest_to_others() {
+    for is_its_own in [false, true] {
+        run(card(GIB).contents(false), |rig| {
+            let (giver, stuck, taker) = (rig.stream(), rig.stream(), rig.stream());
+            let block = rig.allocate_on(if is_its_own { stuck } else { giver }, MOST);
+            follow(rig, giver, stuck);
+            let short = rig.sim.hold(giver, &[block]).unwrap();
+            rig.cuda.free_async(block, giver).unwrap();
+            follow(rig, stuck, giver);
+            let _long = rig.sim.hold(stuck, &[]).unwrap();
+            rig.allocate_on(stuck, 20 * MIB);
+
+            short.release();
+            rig.step(taker, MOST);
+        });
+    }
+}
+
+#[test]
+fn a_full_card_reuses_a_block_that_is_freed_while_its_own_stream_captures() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, user) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(owner, MOST);
+        rig.cuda.synchronize(owner).unwrap();
+        let (graph, ()) = rig.capture(owner, CaptureMode::Relaxed, || {
+            rig.cuda.free_async(block, user).unwrap();
+        });
+        rig.step(user, MOST);
+        rig.discard(graph);
+    });
+}
+
+#[test]
+fn work_that_makes_progress_is_waited_for_before_the_headroom_is_used() {
+    run(card(GIB).contents(false).work(Work::UntilWaited), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        rig.allocate_on(taker, 620 * MIB);
+        rig.use_and_free(giver, 180 * MIB);
+        rig.allocate_on(taker, 210 * MIB);
+        assert!(rig.sim.used_bytes(0) <= GIB - 64 * MIB);
     });
 }

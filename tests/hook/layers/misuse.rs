@@ -56,7 +56,7 @@ fn slices_of_cudarc_show_their_own_bytes_in_their_turns() {
 
 #[test]
 fn a_slice_that_is_used_outside_its_turn_gives_an_error() {
-    with_slices(|rig, stream, layers| {
+    with_slices(|_, stream, layers| {
         let taken = Arc::clone(&layers.enter(0).unwrap());
         assert_eq!(use_it(stream, &taken), REFUSED);
         let turn = layers.enter(2).unwrap();
