@@ -43,6 +43,10 @@ impl Board {
         if !sample.unreachable.is_empty() {
             self.histories.append(&mut earlier);
         }
+        // Or the panes would change whenever another process came first in the list.
+        if !(self.chosen.as_ref()).is_some_and(|key| self.histories.contains_key(key)) {
+            self.chosen = rows_of(&sample).next().map(|row| row.key());
+        }
         self.sample = Some(sample);
     }
 

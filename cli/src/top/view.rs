@@ -263,6 +263,15 @@ mod tests {
     }
 
     #[test]
+    fn a_process_that_starts_later_does_not_take_the_panes() {
+        let (mut board, mut alone) = (Board::default(), sample(1));
+        alone.processes.remove(0);
+        board.add(alone);
+        board.add(sample(1));
+        assert!(screen(&board, 100, 24).contains("tallow growth 8"));
+    }
+
+    #[test]
     fn any_figures_can_be_drawn_on_any_terminal() {
         let mut board = Board::default();
         for live in [0, u64::MAX] {
