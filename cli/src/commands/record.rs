@@ -6,11 +6,11 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 use tallow::__private::Request;
-use tallow::parse_size;
+use tallow::{Backtraces, parse_size};
 
 use super::Status;
 use crate::output::Output;
-use crate::process::{Pid, Recording};
+use crate::process::{Pid, Process, Recording, Target};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,6 +55,7 @@ enum Action {
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let target = args.pid.find()?;
+    let pid = target.pid();
     let (done, recordings): (_, Vec<Recording>) = match args.action {
         Action::Start {
             path,
@@ -66,16 +67,28 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
                 ring,
                 path: for_another_process(&path)?,
             };
-            ("begun", vec![target.ask(&request)?])
+            let recording = target.ask(&request)?;
+            if samples_by_time(&target) {
+                output.warning(format_args!(
+                    "call stacks are sampled, so few blocks of the trace will have one. \
+                     `tallow stacks {pid} 1MiB` keeps the stack of every block of that size or more"
+                ));
+            }
+            ("begun", vec![recording])
         }
         Action::Stop => ("finished", vec![target.ask(&Request::StopRecording)?]),
         Action::Write => ("written", target.ask(&Request::WriteRecordings)?),
     };
-    let pid = target.pid();
     let line = |recording| format!("Process {pid} has {done} {recording}.\n");
     let text: String = recordings.iter().map(line).collect();
     output.result(&json!({ "pid": pid, "recordings": recordings }), text)?;
     Ok(Status::Done)
+}
+
+/// A process estimates the other blocks' owners from such samples, but a trace's readers cannot.
+fn samples_by_time(target: &Target) -> bool {
+    let process = target.ask::<Process>(&Request::Status);
+    process.is_ok_and(|process| process.backtraces == Backtraces::Sampled.to_string())
 }
 
 /// It has a working directory of its own.

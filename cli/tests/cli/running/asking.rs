@@ -228,6 +228,19 @@ fn a_late_recording_has_right_totals_and_shows_what_stayed() {
 }
 
 #[test]
+fn a_recording_warns_if_few_of_its_blocks_will_have_a_stack() {
+    let (machine, folder) = (Machine::new(), tempfile::tempdir().unwrap());
+    let (server, trace) = (machine.server(), folder.path().join("run.csv"));
+    for (stacks, warns) in [("on", true), ("1MiB", false), ("off", false)] {
+        server.json("stacks", &[stacks]);
+        let start = server.ask("record", &["start", trace.to_str().unwrap()]);
+        let errors = start.expect_status(0).stderr;
+        assert_eq!(errors.contains("few blocks"), warns, "{stacks}: {errors}");
+        server.json("record", &["stop"]);
+    }
+}
+
+#[test]
 fn a_recording_ends_whole_at_its_cap_or_at_the_exit() {
     let (machine, folder) = (Machine::new(), tempfile::tempdir().unwrap());
     let (mut server, trace) = (machine.server(), folder.path().join("run.csv"));
