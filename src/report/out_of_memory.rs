@@ -188,7 +188,7 @@ impl OutOfMemory {
             Cause::LiveBlocks => match self.owners.first().and_then(|owner| owner.label.as_ref().or(owner.function.as_ref())) {
                 Some(name) => format!("Free {lacking} or more. {name:?} holds the most: shrink it, or use a smaller batch."),
                 None => format!(
-                    "Free {lacking} or more, as with a smaller batch. To see who holds the memory, use `tallow::with_label` or TALLOW_CONF=backtraces:sampled."
+                    "Free {lacking} or more, as with a smaller batch. To see who holds the memory, use `tallow::with_label` or TALLOW_CONF=backtraces:sampled. While the program runs, `tallow growth PID` shows what grows."
                 ),
             },
         }

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! while sleep 1; do echo hello; done |
-//!     tallow sim --gpu rtx4090 -- cargo run --release -p leak --features cuda
+//!     tallow sim --gpu rtx4090 --no-owners -- cargo run --release -p leak --features cuda
 //! ```
 
 use candle_core::{DType, Tensor};
