@@ -10,6 +10,7 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include "driver.h"
 
@@ -91,6 +92,14 @@ static int leave_a_child(void) {
     return child < 0;
 }
 
+/* As a server does that forks its worker before it uses a card. The worker answers from now on. */
+static int hand_over(void) {
+    int status;
+    if (fork() == 0)
+        return getpid();
+    exit(wait(&status) < 0 || status);
+}
+
 static int serve(const char *command, size_t number) {
     void *context;
     uint64_t block;
@@ -109,6 +118,7 @@ static int serve(const char *command, size_t number) {
     ON("threads") count_threads();
     ON("close-all") syscall(SYS_close_range, 3, ~0u, 0);
     ON("fork") leave_a_child();
+    ON("hand-over") hand_over();
     return -1;
 }
 

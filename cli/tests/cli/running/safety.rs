@@ -173,6 +173,23 @@ fn a_killed_process_leaves_nothing_although_its_forked_child_lives() {
 }
 
 #[test]
+fn a_forked_worker_answers_under_its_own_id_and_shares_its_cache() {
+    let machine = Machine::new();
+    let mut server = machine.spawn(&[]);
+    let worker = server.send("hand-over", 0) as u32;
+    let mut server = server.started();
+    server.must("generate", 704);
+    wait_until(|| socket_of(worker).is_some());
+    assert_eq!(server.socket(), None);
+
+    machine.server().must("load", 600);
+    let snapshot = Run::of(&mut tallow(["snapshot", &worker.to_string(), "--json"]));
+    let snapshot = snapshot.expect_status(0).json();
+    assert_eq!(snapshot["devices"][0]["allocated"], 128 << 20);
+    server.finish();
+}
+
+#[test]
 fn the_program_sees_no_socket_and_may_close_all_descriptors() {
     let machine = Machine::new();
     let mut server = machine.server();

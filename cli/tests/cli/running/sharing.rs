@@ -23,7 +23,9 @@ fn two_servers_whose_peaks_do_not_fit_together_serve_a_thousand_requests() {
             .spawn(&[("TALLOW_CONF", "background:false")])
             .started()
     };
-    assert!(failures(&mut [alone(), alone()], 20) >= 5);
+    let failed = failures(&mut [alone(), alone()], 1000);
+    println!("with background:false, {failed} of the same requests fail");
+    assert!(failed >= 250);
 }
 
 #[test]
