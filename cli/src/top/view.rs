@@ -3,7 +3,7 @@
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
-use ratatui::style::{Color, Style, Stylize};
+use ratatui::style::{Color, Stylize};
 use ratatui::symbols::Marker;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Axis, Block, Chart, Dataset, GraphType, List, ListState, Paragraph};
@@ -38,8 +38,7 @@ pub fn draw(frame: &mut Frame<'_>, board: &Board) {
     let titles = columns.join(HEADER.map(String::from)) + TREND;
     frame.render_widget(Line::from(titles).bold(), header);
     let mut state = ListState::default().with_selected(chosen);
-    let lines = List::new(lines).highlight_style(Style::new().reversed());
-    frame.render_stateful_widget(lines.scroll_padding(1), list, &mut state);
+    frame.render_stateful_widget(List::new(lines).scroll_padding(1), list, &mut state);
     let mut hint = "q quit   ↑↓ choose".to_owned();
     if let Some(row) = board.chosen() {
         draw_details(frame, details, board, &row);
@@ -101,12 +100,15 @@ fn process_lines(
     for (heading, rows) in rows::by_card(sample) {
         lines.push(Line::from(heading).cyan());
         for row in rows {
+            let mut cells = Span::from(columns.join(row.cells()));
             if Some(row.key()) == chosen_key {
                 chosen = Some(lines.len());
+                // Not the bars, which would then show a rise as a fall.
+                cells = cells.reversed();
             }
             let latest = board.history(&row).rev().take(columns.trend_width);
             let trend = bars(&Vec::from_iter(latest.map(|point| point.live)));
-            lines.push(Line::from(columns.join(row.cells()) + &trend));
+            lines.push(Line::from_iter([cells, trend.fg(LIVE)]));
         }
     }
     lines.extend(rows::absences(sample).map(|line| Line::from(line).yellow()));
