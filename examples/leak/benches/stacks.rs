@@ -1,4 +1,5 @@
-//! What call stacks add to a decoding step of candle's Llama. It fails if sampling adds 2%.
+//! What call stacks add to a decoding step of candle's Llama. It fails if sampling adds 2%,
+//! and chance does not explain that.
 //!
 //! ```text
 //! tallow sim --no-owners -- cargo bench -p leak --features cuda
@@ -6,6 +7,7 @@
 //!
 //! No kernel runs on the simulated driver, so there a step is the host's work alone.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -51,23 +53,24 @@ fn main() -> Result<()> {
             Ok(start.elapsed().as_secs_f64() / STEPS as f64)
         };
         // Each between two without stacks, so that a machine's changing speed cancels out.
-        let compare = |backtraces, rounds| -> Result<(f64, f64)> {
+        let compare = |backtraces, rounds| -> Result<(Median, Median)> {
             let (mut ratios, mut steps) = (Vec::new(), vec![decode(Backtraces::Off)?]);
             for round in 0..rounds {
                 let with = decode(backtraces)?;
                 steps.push(decode(Backtraces::Off)?);
                 ratios.push(2.0 * with / (steps[round] + steps[round + 1]));
             }
-            Ok((median(ratios), median(steps)))
+            Ok((Median::of(ratios), Median::of(steps)))
         };
         let (noise, step) = compare(Backtraces::Off, ROUNDS)?;
         let (sampled, _) = compare(Backtraces::Sampled, ROUNDS)?;
         let (all, _) = compare(Backtraces::All, ROUNDS / 20)?;
         println!(
-            "{name}: {:.2} ms a step; off again {noise:.3} x, sampled {sampled:.3} x, all {all:.2} x",
-            step * 1e3
+            "{name}: {:.2} ms a step; off again {noise}, sampled {sampled}, all {:.1} x",
+            step.value * 1e3,
+            all.value
         );
-        ensure!(sampled < TARGET, "sampling is too slow");
+        ensure!(sampled.low < TARGET, "sampling is too slow");
     }
     Ok(())
 }
@@ -83,7 +86,29 @@ fn switch(backtraces: Backtraces) -> Result<()> {
         .map(drop)?)
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// With its 95% confidence interval, which on a shared machine can be wider than the target.
+struct Median {
+    low: f64,
+    value: f64,
+    high: f64,
+}
+
+impl Median {
+    fn of(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        // The number of values below the true median has a standard deviation of half this.
+        let (middle, reach) = (values.len() / 2, values.len().isqrt());
+        Self {
+            low: values[middle - reach],
+            value: values[middle],
+            high: values[middle + reach],
+        }
+    }
+}
+
+impl fmt::Display for Median {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { low, value, high } = self;
+        write!(f, "{value:.3} x ({low:.3} to {high:.3})")
+    }
 }
