@@ -178,8 +178,8 @@ pub(super) unsafe fn admit_launch(
     let Some((driver, turns)) = runtime.map(|runtime| (runtime.driver(), runtime.turns())) else {
         return Ok(());
     };
-    // SAFETY: the call writes only to its outputs. It fails past the last parameter.
     let size_of_nth = |index| {
+        // SAFETY: the call writes only to its outputs. It fails past the last parameter.
         output(|out| unsafe { driver.cuFuncGetParamInfo(function, index, &mut 0, out) }).ok()
     };
     let sizes = (0..).map_while(size_of_nth).enumerate();
