@@ -2,6 +2,7 @@
 //! and no logger. Each line of standard input is a new conversation, and every weight is zero.
 //!
 //! ```text
+//! tallow sim --gpu rtx4090 -- cargo build --release -p leak --features cuda
 //! while sleep 1; do echo hello; done |
 //!     tallow sim --gpu rtx4090 --no-owners -- cargo run --release -p leak --features cuda
 //! ```
