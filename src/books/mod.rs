@@ -7,6 +7,7 @@ mod counters;
 mod figures;
 mod ledger;
 mod limit;
+mod names;
 mod pool;
 mod stats;
 

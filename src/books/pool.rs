@@ -53,6 +53,10 @@ impl Pool {
         &self.name
     }
 
+    pub(crate) fn lasting_name(&self) -> &'static str {
+        super::names::lasting(&self.name)
+    }
+
     pub(crate) fn is_default(&self) -> bool {
         self.is_default
     }

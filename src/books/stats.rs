@@ -141,6 +141,9 @@ impl Breakdown {
 pub struct Shortage {
     /// The device's ordinal.
     pub device: usize,
+    /// The name of the pool that was asked. Once the names of all pools that have run short come
+    /// to 1 MiB, it is empty for new ones.
+    pub pool: &'static str,
     /// The bytes asked for.
     pub requested: u64,
     /// The bytes that could be had.

@@ -236,6 +236,7 @@ impl Card {
     fn shortage(&self, pool: &Pool, requested: u64) -> Shortage {
         Shortage {
             device: self.ordinal,
+            pool: pool.lasting_name(),
             requested,
             available: self.supply.available_to(pool),
         }

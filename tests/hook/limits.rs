@@ -82,6 +82,22 @@ fn the_callback_drops_blocks_until_the_request_fits() {
 }
 
 #[test]
+fn the_callback_is_told_which_pool_ran_short() {
+    capped_at_a_quarter(|rig| {
+        let (sender, pools) = std::sync::mpsc::channel();
+        // By value, since programs may rely on its being `Copy`.
+        let note = move |&shortage: &tallow::Shortage| sender.send(shortage.pool).is_err();
+        rig.device.on_out_of_memory(note).unwrap();
+        let fail = |bytes| rig.cuda.alloc_async(bytes, OWN).unwrap_err();
+        let cache = rig.device.create_pool("kv-cache");
+        cache.set_limit(Some((8 * MIB).into())).unwrap();
+        rig.device.with_pool(&cache, || fail(16 * MIB)).unwrap();
+        fail(300 * MIB);
+        assert_eq!(Vec::from_iter(pools.try_iter()), ["kv-cache", "default"]);
+    });
+}
+
+#[test]
 fn the_callback_may_allocate_trim_and_wait_for_a_thread_that_frees() {
     capped_at_a_quarter(|rig| {
         let (block, inner) = (rig.allocate(200 * MIB), rig.clone());
