@@ -199,10 +199,11 @@ impl Card {
         bytes: u64,
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let attempt =
+        let also_asking_neighbours =
             || attempt().or_else(|| self.retry_beside_neighbours(pool, bytes, &mut attempt));
         let shortage = || self.shortage(pool, bytes);
-        self.last_resort.retry(&self.supply, shortage, attempt)
+        self.last_resort
+            .retry(&self.supply, shortage, also_asking_neighbours)
     }
 
     /// A block of host pages for the lane's stream. A pool's own limit still binds, unless the pool

@@ -36,6 +36,12 @@ impl Card {
         (self.sharing.neighbours).get_or_init(|| Box::new(neighbours));
     }
 
+    /// None during a probe, which must not count on memory that they will want back.
+    fn neighbours(&self) -> Option<&dyn Neighbours> {
+        let neighbours = self.sharing.neighbours.get()?;
+        (!self.last_resort.is_probing()).then_some(&**neighbours)
+    }
+
     /// Repeats `attempt`, which has just given `None` for want of `bytes`, while neighbours make
     /// room. Another thread or process may take that room first.
     pub(super) fn retry_beside_neighbours<T>(
@@ -44,7 +50,7 @@ impl Card {
         bytes: u64,
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let neighbours = self.sharing.neighbours.get()?;
+        let neighbours = self.neighbours()?;
         let (supply, properties) = (&self.supply, self.properties());
         let on_an_empty_card = (supply.available(properties.capacity)).min(supply.left_in(pool));
         if bytes > on_an_empty_card.min(properties.capacity) {
@@ -68,7 +74,7 @@ impl Card {
     /// themselves, so a headroom that has been eaten into is refilled from the neighbours' caches.
     pub(super) fn refill_headroom_from_neighbours(&self) {
         let lacking = (self.headroom.bytes()).saturating_sub(self.headroom.last_free());
-        let Some(neighbours) = self.sharing.neighbours.get().filter(|_| lacking > 0) else {
+        let Some(neighbours) = self.neighbours().filter(|_| lacking > 0) else {
             return;
         };
         let in_vain = *self.sharing.in_vain.lock();
@@ -81,15 +87,26 @@ impl Card {
         }
     }
 
+    /// What it could release for a neighbour. The program has asked the driver's pool to keep `kept`
+    /// bytes, which nobody could have taken from it there.
+    pub(crate) fn spare(&self, kept: u64) -> u64 {
+        let parts = self.lanes().breakdown(None);
+        (parts.idle + parts.waiting).min(parts.reserved.saturating_sub(kept))
+    }
+
     /// Releases `bytes` of idle pages for a neighbour, or as many as it can, and returns how many.
     /// It puts no fence in the way of the program's streams.
-    pub(crate) fn make_room(&self, bytes: u64) -> u64 {
+    pub(crate) fn make_room(&self, bytes: u64, kept: u64) -> u64 {
         let mut released = 0;
         // The brief wait gives up if a thread is in a miss.
         for wait in [Wait::LockOnly, Wait::Briefly, Wait::LockOnly] {
             if released < bytes {
                 let keep = self.lanes().reserved(None).saturating_sub(bytes - released);
-                released += self.supply.trim(None, keep, wait).unwrap_or(0);
+                let outcome = match kept {
+                    0 => self.supply.trim(None, keep, wait),
+                    _ => self.supply.trim_leaving(None, keep.max(kept), wait),
+                };
+                released += outcome.unwrap_or(0);
             }
         }
         released

@@ -50,12 +50,14 @@ pub(crate) fn answer(request: Request) -> Answer {
         Request::WriteRecordings => (late_recording::write_all()?.into_iter())
             .map(describe::recording)
             .collect(),
-        Request::Holding { card } => return Ok(holding(card_with_id(gpus, card)?).to_string()),
+        Request::Holding { card } => {
+            let card = card_with_id(gpus, card)?;
+            return Ok(holding(card, gpus.bytes_to_keep(card)).to_string());
+        }
         Request::MakeRoom { card, bytes } => {
             let card = card_with_id(gpus, card)?;
-            return Ok(runtime
-                .on_behalf_of(card, || card.make_room(bytes))
-                .to_string());
+            let make_room = || card.make_room(bytes, gpus.bytes_to_keep(card));
+            return Ok(runtime.on_behalf_of(card, make_room).to_string());
         }
     };
     Ok(json.into())
@@ -101,12 +103,12 @@ fn card_with_id(gpus: &Gpus, id: u128) -> Result<&Card, String> {
     (gpus.cards().find(has_id)).ok_or_else(|| "it does not use that card".into())
 }
 
-fn holding(card: &Card) -> Holding {
-    let (parts, live) = (card.lanes().breakdown(None), card.stats(None).allocated);
+fn holding(card: &Card, kept: u64) -> Holding {
+    let live = card.stats(None).allocated;
     Holding {
         // A process that only observes has live blocks and no pages.
         bytes: card.supply().taken().max(live.current),
-        spare: parts.idle + parts.waiting,
+        spare: card.spare(kept),
         program: program(),
     }
 }

@@ -13,7 +13,7 @@ use super::scopes::DeviceScopes;
 use super::simulator::RaceDetector;
 use super::watched::Generation;
 use super::{Runtime, guard_against_fork, is_forked};
-use crate::backend::cuda::{CudaBackend, Driver, HostPages, MAX_DEVICES};
+use crate::backend::cuda::{CudaBackend, Driver, HostPages, MAX_DEVICES, capture};
 use crate::backend::{Backend, Outcome, Status};
 use crate::card::Card;
 use crate::channel::{Address, Machine};
@@ -193,6 +193,13 @@ impl Gpus {
         background::start(period, || self.release_unneeded(), door);
     }
 
+    /// What the program has told the driver's pool on `card` to keep. For tallow's own threads, which
+    /// may run beside any capture.
+    pub(crate) fn bytes_to_keep(&self, card: &Card) -> u64 {
+        let _relaxed = capture::Relaxed::new(self.driver);
+        (self.driver.release_threshold(card.ordinal() as i32)).unwrap_or(u64::MAX)
+    }
+
     pub(crate) fn release_unneeded(&self) {
         let is_serving = self.config.enabled && !self.config.observe_only;
         let Some(runtime) = Runtime::if_open().filter(|_| is_serving) else {
@@ -203,8 +210,7 @@ impl Gpus {
                 runtime.on_behalf_of(card, || card.release_unneeded());
                 (gpu.pinned()).inspect(|pinned| pinned.card().release_unneeded());
             } else {
-                let threshold = || self.driver.release_threshold(card.ordinal() as i32);
-                let threshold = || threshold().unwrap_or(u64::MAX);
+                let threshold = || self.bytes_to_keep(card);
                 runtime.on_behalf_of(card, || card.release_long_idle(threshold));
             }
         }

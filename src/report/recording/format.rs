@@ -16,10 +16,13 @@ const COLUMNS: &str = "op,id,bytes,stream,device,address,time_us,available,pool,
 /// Makes a spreadsheet take a field for text. Readers remove it.
 const TEXT_MARK: char = '\'';
 
+/// The first words of every version's files.
+pub(super) const MAGIC: &str = "# tallow trace";
+
 /// What a file starts with. It names the `tallow run` that the process belongs to, if any.
 pub(super) fn header(run: Option<u64>) -> String {
     let run = run.map(|run| format!(" run {run}")).unwrap_or_default();
-    format!("# tallow trace 2{run}\n{COLUMNS}\n")
+    format!("{MAGIC} 2{run}\n{COLUMNS}\n")
 }
 
 #[derive(Clone)]

@@ -1,11 +1,14 @@
 //! A recording that is begun and ended from outside, beside any that the settings ask for.
 
+use std::fs::File;
+use std::io::Read;
 use std::num::NonZeroUsize;
 use std::panic::catch_unwind;
 use std::path::Path;
 use std::sync::{Arc, Once};
 
 use super::destination::Destination;
+use super::format::MAGIC;
 use super::own_recorder;
 use super::recorder::{Recorder, RecordingState};
 use crate::report::owners;
@@ -30,16 +33,21 @@ pub(crate) fn start(
     if let Some(running) = running.filter(|state| state.ended.is_none()) {
         return Err(format!("it records to {:?} already", running.path));
     }
+    let destination = Destination::on_request(path.as_ref());
+    let path = destination.path();
     // A pipe could hold up every allocation.
-    if Path::new(path).metadata().is_ok_and(|file| !file.is_file()) {
+    if path.metadata().is_ok_and(|file| !file.is_file()) {
         return Err(format!("{path:?} is not an ordinary file"));
     }
-    let recorder = Recorder::new(Destination::on_request(path.as_ref()), ring, max_bytes);
+    if is_something_else(&path) {
+        return Err(format!("{path:?} exists, and is not a trace of tallow's"));
+    }
+    let recorder = Recorder::new(destination, ring, max_bytes);
     let recorder = Arc::new(recorder.map_err(|error| error.to_string())?);
     // Looking the first names up takes long, and would otherwise happen under the lanes' locks.
     stacks::load_names();
     for card in gpus.cards() {
-        owners::on(card);
+        drop(owners::on(card));
         let is_observing = gpus.config().observe_only;
         (runtime.driver_blocks()).add_late_observer(card, recorder.clone(), is_observing);
     }
@@ -52,13 +60,21 @@ pub(crate) fn start(
             Bytes(max_bytes)
         )),
     });
-    match outcome {
-        Ok(_) => drop(CURRENT.lock().replace(recorder)),
-        Err(_) => recorder.detach(),
-    }
+    let unused = match outcome {
+        Ok(_) => CURRENT.lock().replace(recorder),
+        Err(_) => Some(recorder),
+    };
+    unused.inspect(|recorder| recorder.detach());
     static AT_EXIT: Once = Once::new();
     AT_EXIT.call_once(|| shim::on_exit(finish));
     outcome
+}
+
+/// A slip of the hand must not cost a file, and the caller may not even see this file system.
+fn is_something_else(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = |file: File| file.take(MAGIC.len() as u64).read_to_end(&mut start);
+    File::open(path).and_then(read).is_ok_and(|bytes| bytes > 0) && start != MAGIC.as_bytes()
 }
 
 pub(crate) fn stop() -> Result<RecordingState, String> {

@@ -16,8 +16,9 @@
 
 int cuMemAlloc_v2(uint64_t *, size_t), cuCtxCreate_v2(void **, unsigned, int);
 int cuMemCreate(uint64_t *, size_t, const void *, uint64_t);
+int cuDeviceGetDefaultMemPool(void **, int), cuMemPoolSetAttribute(void *, unsigned, void *);
 
-enum { LAYERS = 8 };
+enum { LAYERS = 8, RELEASE_THRESHOLD = 4 };
 
 /* Gives the driver's code. It is no function, so that each caller is its block's owner. */
 #define USE(block, bytes) \
@@ -50,6 +51,11 @@ static int create_page(size_t bytes) {
     const unsigned pinned_on_the_first_card[8] = {1, 0, 1, 0};
     uint64_t page;
     return cuMemCreate(&page, bytes, pinned_on_the_first_card, 0);
+}
+
+static int keep(uint64_t bytes) {
+    void *pool;
+    return cuDeviceGetDefaultMemPool(&pool, 0) ?: cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, &bytes);
 }
 
 /* From now on, this system call fails. */
@@ -112,6 +118,7 @@ static int serve(const char *command, size_t number) {
     ON("generate") generate(number * MIB);
     ON("plain") cuMemAlloc_v2(&block, number * MIB);
     ON("create") create_page(number * MIB);
+    ON("keep") keep(number * MIB);
     ON("free") cuMemGetInfo_v2(&free_bytes, &total) ? -1 : (int)(free_bytes / MIB);
     ON("forbid") forbid(number);
     ON("sockets") count_sockets();

@@ -228,6 +228,19 @@ fn a_late_recording_has_right_totals_and_shows_what_stayed() {
 }
 
 #[test]
+fn a_recording_replaces_an_earlier_trace_and_no_other_file() {
+    let (machine, file) = (Machine::new(), NamedTempFile::new().unwrap());
+    let (server, start) = (machine.server(), ["start", file.path().to_str().unwrap()]);
+    for _ in 0..2 {
+        server.json("record", &start);
+        server.json("record", &["stop"]);
+    }
+    fs::write(&file, "weights").unwrap();
+    server.ask("record", &start).expect_status(2);
+    assert_eq!(fs::read_to_string(&file).unwrap(), "weights");
+}
+
+#[test]
 fn a_recording_warns_if_few_of_its_blocks_will_have_a_stack() {
     let (machine, folder) = (Machine::new(), tempfile::tempdir().unwrap());
     let (server, trace) = (machine.server(), folder.path().join("run.csv"));

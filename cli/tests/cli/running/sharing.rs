@@ -39,6 +39,19 @@ fn every_kind_of_request_gets_a_neighbours_idle_pages() {
 }
 
 #[test]
+fn nobody_gets_what_a_program_has_told_the_drivers_pool_to_keep() {
+    let machine = Machine::new();
+    let (mut keeper, mut other) = (machine.server(), machine.server());
+    keeper.must("keep", 512);
+    keeper.must("generate", 704);
+    other.must("load", 256);
+    for command in ["load", "plain", "create"] {
+        assert_eq!(other.send(command, 256), OUT_OF_MEMORY);
+    }
+    keeper.must("generate", 384);
+}
+
+#[test]
 fn the_headroom_is_refilled_from_a_neighbours_cache() {
     let machine = Machine::new();
     let (mut idle, mut busy) = (machine.server(), machine.server());

@@ -1,5 +1,7 @@
 //! Models that are larger than the card.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use burn::module::Param;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::Tensor;
@@ -91,9 +93,13 @@ fn so_does_reading_a_matrix_outside_its_turn() {
         let layers = loader.load_layers(6, |_| {
             Ok::<_, Error>(Tensor::<2>::ones([900, 1001], &device))
         })?;
-        assert!(layers.enter(0)?.clone().try_into_data().is_ok());
+        // Burn makes the copy when the bytes are first looked at, and panics if that fails.
+        let can_read = |tensor: Tensor<2>| {
+            catch_unwind(AssertUnwindSafe(|| tensor.into_data().as_bytes().to_vec())).is_ok()
+        };
+        assert!(can_read(layers.enter(0)?.clone()));
         let taken = layers.enter(0)?.clone();
-        assert!(taken.try_into_data().is_err());
+        assert!(!can_read(taken));
         Ok(())
     });
 }
