@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Card;
 use super::gather::{Gatherer, Reach};
+use super::supply::Supply;
 use crate::backend::{Outcome, Status};
 use crate::heap::Request;
 use crate::lanes::Lane;
@@ -57,7 +58,7 @@ impl Miss<'_> {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         if self.card.has_guard_pages {
             self.guarded_page()?;
-            self.drivers_pools(wait)?;
+            self.drivers_pools(wait, Supply::idle_bytes)?;
             return self.trim_or_give_up(wait);
         }
 
@@ -77,7 +78,7 @@ impl Miss<'_> {
         self.without_waiting(&mut Gatherer::new(self.card, lane))?;
 
         // 5. What the driver would call free, some of it behind a wait on the host.
-        self.drivers_pools(wait)?;
+        self.drivers_pools(wait, Supply::finished_bytes)?;
         self.card.supply.settle_possible_users(Some(lane));
         self.streams_that_progress()?;
         let mut gatherer = Gatherer::new(self.card, lane);
@@ -94,7 +95,7 @@ impl Miss<'_> {
         drop(gatherer);
 
         // 8. Release every idle page, at last behind a wait on the host, and climb again.
-        self.drivers_pools(wait)?;
+        self.drivers_pools(wait, Supply::idle_bytes)?;
         self.trim_or_give_up(wait)
     }
 
@@ -146,14 +147,16 @@ impl Miss<'_> {
         found(lanes.borrow(lane, request, false))
     }
 
-    /// Without tallow, what is idle in the driver's pools would have served the request.
-    fn drivers_pools(&self, wait: Option<Wait>) -> Rung {
+    /// Without tallow, what is idle in the driver's pools would have served the request. The driver
+    /// can count on the pages that `can_go_back`, beside its own.
+    fn drivers_pools(&self, wait: Option<Wait>, can_go_back: fn(&Supply) -> u64) -> Rung {
         let (supply, pool, size) = (&self.card.supply, self.lane.pool(), self.request.size());
-        let queued = supply.pages().backend().empty_other_caches().unwrap_or(0);
+        let queued = supply.empty_drivers_pools().unwrap_or(0);
         // Only the driver can order a stream behind the frees that are queued in its own pool.
         let may_help =
             wait.is_some() && self.card.properties().can_map() && pool.limit() == u64::MAX;
-        if may_help && queued > 0 && size <= queued + supply.available_to(pool) {
+        let room = || supply.available_with(supply.free_bytes().unwrap_or(0), can_go_back(supply));
+        if may_help && queued > 0 && size <= queued + room() {
             self.without_waiting(&mut Gatherer::new(self.card, self.lane))?;
             return LEFT_TO_DRIVER;
         }

@@ -28,14 +28,21 @@ impl RecentFrees {
         self.oldest = (self.oldest + 1) % CAPACITY;
     }
 
-    /// For each of `parts`, which are disjoint and ascending, an epoch that no free there is past.
+    /// For each of `parts`, which are disjoint and ascending, the epoch of the work that may use it.
     pub(super) fn epochs(&self, parts: &[Range<u64>]) -> Vec<u64> {
         let mut epochs = vec![self.forgotten; parts.len()];
-        for (freed, epoch) in &self.frees {
+        let (newer, older) = self.frees.split_at(self.oldest);
+        for (freed, epoch) in older.iter().chain(newer) {
             let first = parts.partition_point(|part| part.end <= freed.start);
             let last = parts.partition_point(|part| part.start < freed.end);
-            for latest in &mut epochs[first..last] {
-                *latest = (*latest).max(*epoch);
+            for (part, latest) in parts[first..last].iter().zip(&mut epochs[first..last]) {
+                // A plain free comes after a wait, and so has an earlier epoch than those before it.
+                let is_covered = freed.start <= part.start && part.end <= freed.end;
+                *latest = if is_covered {
+                    *epoch
+                } else {
+                    *epoch.max(latest)
+                };
             }
         }
         epochs
@@ -55,6 +62,14 @@ mod tests {
             recent.epochs(&[0..10, 10..20, 20..30, 30..40]),
             [3, 3, 7, 0]
         );
+    }
+
+    #[test]
+    fn a_free_of_a_whole_part_replaces_the_earlier_ones() {
+        let mut recent = RecentFrees::default();
+        (0..CAPACITY).for_each(|_| recent.push(0..30, 7));
+        recent.push(0..15, 0);
+        assert_eq!(recent.epochs(&[0..10, 10..20]), [0, 7]);
     }
 
     #[test]

@@ -121,6 +121,10 @@ impl Timeline {
             .is_some_and(|stream| stream.is_default())
     }
 
+    pub(crate) fn is_legacy(&self) -> bool {
+        (self.stream.as_ref()).is_some_and(|stream| stream.ordering() == Ordering::Legacy)
+    }
+
     /// See [`Stream::is_real`].
     pub(crate) fn is_real(&self) -> bool {
         self.stream.as_ref().is_some_and(|stream| stream.is_real())

@@ -83,6 +83,9 @@ impl DriverBlocks {
             is_pooled || info.is_ok_and(|info| bytes <= info.free + info.cached.current)
         };
         let mut outcome = call();
+        if outcome == Err(Status::OUT_OF_MEMORY) && card.supply().empty_drivers_pools().is_ok() {
+            outcome = call();
+        }
         for wait in Wait::BEFORE_FAILING {
             if outcome == Err(Status::OUT_OF_MEMORY) && could_fit() {
                 match wait {

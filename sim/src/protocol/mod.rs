@@ -19,7 +19,8 @@ pub const MIB: u64 = 1 << 20;
 /// One gibibyte, in bytes.
 pub const GIB: u64 = 1 << 30;
 
-/// A request to `tallow_sim_control`, which takes two integers and returns one.
+/// A request to `tallow_sim_control`, which takes two integers and returns one. Programs in C go by
+/// the numbers, so new ones come last.
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum Request {
@@ -35,8 +36,6 @@ pub enum Request {
     BlockedThreads,
     LaunchesAreOver,
     DriverNanoseconds,
-    HostWaits,
-    BytesUploaded,
     InjectedFailures,
     ClearFailures,
     ClearViolations,
@@ -44,6 +43,8 @@ pub enum Request {
     Finish,
     Fault,
     ShutDown,
+    HostWaits,
+    BytesUploaded,
 }
 
 /// A function's name without its version and per-thread suffixes.

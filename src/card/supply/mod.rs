@@ -71,7 +71,7 @@ impl Supply {
 
     /// What the process can get if the driver has `free` bytes, once idle pages have gone back.
     pub(super) fn available(&self, free: u64) -> u64 {
-        self.available_with(free, self.lanes.breakdown(None).idle)
+        self.available_with(free, self.idle_bytes())
     }
 
     /// The same, once `idle` bytes have gone back.
@@ -97,6 +97,10 @@ impl Supply {
         // A waiting block may be all that keeps stranded bytes from being an idle page.
         let stranded = if all.waiting > 0 { all.stranded } else { 0 };
         size <= (self.available_to(pool)).saturating_add(all.waiting + stranded)
+    }
+
+    pub(super) fn idle_bytes(&self) -> u64 {
+        self.lanes.breakdown(None).idle
     }
 
     /// The bytes of the idle pages that could go back to the driver at once.

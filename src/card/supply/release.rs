@@ -33,6 +33,12 @@ impl Supply {
         let _ = self.trim(None, keep, wait);
     }
 
+    /// Without tallow, what is idle in the driver's pools would have served the blocks that tallow
+    /// has, and left room for others. Returns the bytes that must stay there for queued work.
+    pub(crate) fn empty_drivers_pools(&self) -> Outcome<u64> {
+        self.pages.backend().empty_other_caches()
+    }
+
     /// Waits for the possible users of waiting blocks, or gives them up, so that there is all the
     /// memory that the driver's pool would have. The `asker` need not wait for its own stream.
     pub(in crate::card) fn settle_possible_users(&self, asker: Option<&Arc<Lane>>) {
@@ -46,7 +52,9 @@ impl Supply {
         // So that later frees are not given up with these.
         all.iter()
             .for_each(|work| _ = Work::end_epoch(work.stream()));
-        all.retain(|work| waiter.wait_through_captures(work).is_ok());
+        // A late fence on the legacy stream would put all blocking streams behind each other.
+        let is_too_costly = |work: &Work| work.stream().is_legacy() && !work.is_fenced();
+        all.retain(|work| is_too_costly(work) || waiter.wait_through_captures(work).is_ok());
         lanes.iter().for_each(|lane| lane.lock().give_up_on(&all));
     }
 

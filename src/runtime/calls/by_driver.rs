@@ -58,6 +58,7 @@ fn give_way(wait: Wait) -> bool {
     let Some(gpus) = serving() else {
         return false;
     };
+    (gpus.current_card()).inspect(|card| _ = card.supply().empty_drivers_pools());
     gpus.cards()
         .for_each(|card| card.supply().give_way(0, wait));
     true

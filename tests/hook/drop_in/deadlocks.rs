@@ -418,3 +418,28 @@ fn work_that_makes_progress_is_waited_for_before_the_headroom_is_used() {
         assert!(rig.sim.used_bytes(0) <= GIB - 64 * MIB);
     });
 }
+
+#[test]
+fn reusing_a_block_of_the_legacy_streams_puts_no_blocking_stream_behind_another() {
+    run(card(GIB).contents(false), |rig| {
+        let (user, stuck) = (rig.stream(), rig.cuda.create_blocking_stream().unwrap());
+        let block = rig.allocate_on(Stream::LEGACY, MOST);
+        follow(rig, user, Stream::LEGACY);
+        rig.cuda.free_async(block, user).unwrap();
+        let _kernel = rig.sim.hold(stuck, &[]).unwrap();
+        rig.step(user, MOST);
+        rig.step(OWN, MIB);
+    });
+}
+
+#[test]
+fn a_librarys_small_block_does_not_send_the_driver_a_request_that_needs_tallows_pages() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker) = (rig.stream(), rig.stream());
+        rig.sim.cuda().alloc_async(MIB, giver).unwrap();
+        let block = rig.allocate_on(giver, MOST);
+        let _kernel = rig.sim.hold(giver, &[block]).unwrap();
+        rig.cuda.free_async(block, giver).unwrap();
+        rig.allocate_on(taker, MOST);
+    });
+}

@@ -37,6 +37,25 @@ fn every_way_to_take_memory_gets_the_idle_pages() {
 }
 
 #[test]
+fn so_it_does_what_a_library_has_left_idle_in_the_drivers_pool() {
+    type Way = fn(&Cuda) -> Result<(), Code>;
+    let ways: [Way; 2] = [
+        |cuda| cuda.alloc(400 * MIB).map(drop),
+        |cuda| cuda.create(400 * MIB, 0).map(drop),
+    ];
+    for way in ways {
+        run(card(GIB).contents(false), |rig| {
+            let (library, stream) = (rig.sim.cuda(), rig.stream());
+            let block = library.alloc_async(400 * MIB, stream).unwrap();
+            library.free_async(block, stream).unwrap();
+            while rig.cuda.query_stream(stream).is_err() {}
+            rig.allocate_on(stream, 400 * MIB);
+            assert_eq!(way(&rig.cuda), Ok(()));
+        });
+    }
+}
+
+#[test]
 fn a_new_context_gets_the_idle_pages() {
     run(card(2 * GIB).charges(true).contents(false), |rig| {
         rig.step(OWN, 1300 * MIB);
