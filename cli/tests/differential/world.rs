@@ -418,6 +418,8 @@ fn burst(cuda: Cuda, context: Context, most: u64) -> Result<Vec<u64>> {
             cuda.free_async(address, stream).map(|()| u64::from(byte))
         });
         let seen: Result<Vec<_>> = seen.collect();
+        // The rules take a burst to leave no work behind, not even its last free.
+        cuda.synchronize(stream)?;
         cuda.destroy_stream(stream).and(seen)
     };
     thread::scope(|scope| {
