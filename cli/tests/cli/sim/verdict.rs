@@ -1,5 +1,8 @@
 //! What a run ends with.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use super::Folder;
@@ -20,10 +23,23 @@ fn run_script(options: &str, script: &str) -> (Run, Value) {
          hold() {{ ./program hold $1 > ready & read line < ready; }}
          {script}"
     );
-    let run = Run::of(&mut folder.sim(&format!("{options} --report report.json"), &script));
+    let mut command = folder.sim(&format!("{options} --report report.json"), &script);
+    let run = Run::of(heeding_ctrl_c(&mut command));
     let report = serde_json::from_str(&folder.read("report.json"));
     let report = report.unwrap_or_else(|_| panic!("no report: {run:#?}"));
     (run, report)
+}
+
+/// A shell starts its background jobs with that signal ignored, and these tests may be one.
+#[allow(unsafe_code)]
+fn heeding_ctrl_c(command: &mut Command) -> &mut Command {
+    // SAFETY: it makes one system call, which is allowed between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        })
+    }
 }
 
 #[test]
