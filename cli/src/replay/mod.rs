@@ -72,10 +72,11 @@ impl Job {
         let mut command = Command::new(std::env::current_exe()?);
         let mut worker = crate::supervise::tie_to_this_thread(&mut command)
             .args([worker::COMMAND, "--json", &serde_json::to_string(self)?])
-            // Running out is an answer here, and needs no report of its own.
+            // Running out is an answer here, and needs no report of its own. With all logging
+            // off, tallow would print one.
             .env(
                 "RUST_LOG",
-                std::env::var_os("RUST_LOG").unwrap_or("off".into()),
+                std::env::var_os("RUST_LOG").unwrap_or("error,tallow=off".into()),
             )
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -40,13 +40,14 @@ fn replay(trace: &str, options: &[&str], status: i32) -> Value {
     let (reader, mut writer) = std::io::pipe().unwrap();
     writer.write_all(trace.as_bytes()).unwrap();
     drop(writer);
-    Run::of(
+    let run = Run::of(
         tallow(["replay", "-", "--json"])
             .args(options)
             .stdin(reader),
-    )
-    .expect_status(status)
-    .json()
+    );
+    // A search runs out of memory many times, and says nothing of that.
+    assert!(!run.stderr.contains("Next step"), "{run:#?}");
+    run.expect_status(status).json()
 }
 
 #[test]
