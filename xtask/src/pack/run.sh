@@ -17,7 +17,8 @@ case $part in
     hit-path) exec "$pack/hit_path" --real "$@" ;;
     all)
         status=0
-        for part in conformance suite burn-suite benchmark layers hit-path; do
+        # The benchmark ends with the layers.
+        for part in conformance suite burn-suite benchmark hit-path; do
             printf '\n=== %s\n' "$part"
             "$0" "$part" || status=1
         done
