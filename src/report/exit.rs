@@ -41,13 +41,11 @@ pub(super) fn arrange(reports: &Reports) {
 }
 
 /// Not through the logger: there may be none, or it may be what has called `exit`.
-fn print(text: &str) {
-    shim::print_error(&format!("tallow: {text}\n"));
-}
-
 fn print_live_blocks() {
     if Inside::enter_first().is_none() {
-        return print("what is live cannot be listed: the program exited inside an allocator call");
+        return shim::print_error(
+            "what is live cannot be listed: the program exited inside an allocator call",
+        );
     }
     let gpus = runtime::enabled().into_iter().flat_map(|gpus| gpus.cards());
     let gpus = gpus.map(|card| (Location::Cuda(card.ordinal()), card));
@@ -62,6 +60,6 @@ fn print_live_blocks() {
                 Table(&owners)
             ),
         };
-        print(&text);
+        shim::print_error(&text);
     }
 }

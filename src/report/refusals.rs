@@ -81,7 +81,7 @@ impl Observer for Keeper {
         };
         // Without a logger, the program would end on the driver's bare code.
         if is_first && log::max_level() == log::LevelFilter::Off {
-            shim::print_error(&format!("tallow: {report}\n"));
+            shim::print_error(&report.to_string());
         }
         log::log!(
             if is_due {

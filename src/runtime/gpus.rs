@@ -184,12 +184,12 @@ impl Gpus {
     }
 
     fn start_threads(&'static self) {
-        let period = match (self.config.release_idle_after, self.address()) {
+        let door = self.address().map(|address| (address, self.answerer));
+        let period = match (self.config.release_idle_after, door) {
             (Some(period), _) => period,
             (None, Some(_)) => LONG_IDLE,
             (None, None) => Duration::MAX,
         };
-        let door = self.address().map(|address| (address, self.answerer));
         background::start(period, || self.release_unneeded(), door);
     }
 

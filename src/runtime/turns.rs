@@ -43,7 +43,7 @@ struct Layer {
     was_misused: AtomicBool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Admits {
     Anybody,
     Nobody,

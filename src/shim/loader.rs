@@ -167,13 +167,13 @@ pub(crate) fn on_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Writes to standard error without the standard library's lock, whose holder may be waiting for
-/// this thread.
+/// Writes a message of tallow's to standard error, without the standard library's lock, whose holder
+/// may be waiting for this thread.
 pub(crate) fn print_error(text: &str) {
     // SAFETY: the descriptor is only written to, and is not closed.
     let mut stream = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
     // A failure of standard error cannot be reported anywhere.
-    let _ = stream.write_all(text.as_bytes());
+    let _ = stream.write_all(format!("tallow: {text}\n").as_bytes());
 }
 
 /// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.

@@ -51,9 +51,9 @@ pub(crate) fn on_fork(_handler: extern "C" fn()) {}
 /// Has `handler` run when the process exits normally.
 pub(crate) fn on_exit(_handler: extern "C" fn()) {}
 
-/// Writes to standard error.
+/// Writes a message of tallow's to standard error.
 pub(crate) fn print_error(text: &str) {
-    eprint!("{text}");
+    eprintln!("tallow: {text}");
 }
 
 /// Runs `work` with every signal blocked. A thread that it starts keeps them blocked.

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use tallow_sim::cuda::{Event, Stream};
 use tallow_sim::{Quirk, Work};
 
 use crate::support::*;
@@ -24,14 +23,6 @@ fn without_virtual_memory_a_growing_scratch_replaces_its_pages() {
     });
 }
 
-/// Has `waiter` wait for all that is queued on `stream`.
-fn order(rig: &Rig, stream: Stream, waiter: Stream) -> Event {
-    let event = rig.cuda.create_event().unwrap();
-    rig.cuda.record(event, stream).unwrap();
-    rig.cuda.wait_event(waiter, event).unwrap();
-    event
-}
-
 #[test]
 fn a_host_that_runs_ahead_of_two_ordered_streams_needs_no_more_than_they_do() {
     run(roomy(), |rig| {
@@ -40,11 +31,11 @@ fn a_host_that_runs_ahead_of_two_ordered_streams_needs_no_more_than_they_do() {
         let mut layers = VecDeque::from([rig.allocate_on(fetch, 256 * MIB)]);
         for _ in 0..32 {
             layers.push_back(rig.allocate_on(fetch, 256 * MIB));
-            order(rig, fetch, compute);
+            rig.order(fetch, compute);
             let layer = layers.pop_front().unwrap();
             rig.sim.kernel(compute, &[layer]).unwrap();
             rig.cuda.free_async(layer, compute).unwrap();
-            order(rig, compute, fetch);
+            rig.order(compute, fetch);
         }
         assert_eq!(rig.device.stats().reserved.peak, 512 * MIB);
     });
@@ -57,7 +48,7 @@ fn streams_that_hand_over_by_events_share_their_pages() {
         let _kernel = rig.sim.hold(streams[0], &[]).unwrap();
         for pair in streams.windows(2) {
             rig.use_and_free(pair[0], GIB);
-            order(rig, pair[0], pair[1]);
+            rig.order(pair[0], pair[1]);
         }
         rig.use_and_free(streams[3], GIB);
         assert_eq!(rig.device.stats().reserved.peak, GIB);
@@ -71,7 +62,7 @@ fn an_event_says_nothing_of_frees_after_its_record_or_of_its_handles_next_owner(
         let [first, second] = [GIB; 2].map(|bytes| rig.allocate_on(giver, bytes));
         let _kernel = rig.sim.hold(giver, &[first, second]).unwrap();
         rig.cuda.free_async(first, giver).unwrap();
-        let event = order(rig, giver, taker);
+        let event = rig.order(giver, taker);
         rig.cuda.free_async(second, giver).unwrap();
         rig.cuda.destroy_event(event).unwrap();
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tallow::cudarc::driver::CudaContext;
 use tallow::{Config, Device};
-use tallow_sim::cuda::{Cuda, Stream};
+use tallow_sim::cuda::{Cuda, Event, Stream};
 pub use tallow_sim::{Code, GIB, MIB, Settings, Sim};
 
 /// The stream that candle uses.
@@ -64,6 +64,14 @@ impl Rig {
 
     pub fn stream(&self) -> Stream {
         self.cuda.create_stream().unwrap()
+    }
+
+    /// Has `waiter` wait for all that is queued on `stream`.
+    pub fn order(&self, stream: Stream, waiter: Stream) -> Event {
+        let event = self.cuda.create_event().unwrap();
+        self.cuda.record(event, stream).unwrap();
+        self.cuda.wait_event(waiter, event).unwrap();
+        event
     }
 
     /// Uses `bytes` on `stream`, frees them, and waits.

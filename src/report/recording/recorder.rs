@@ -138,7 +138,7 @@ impl Recorder {
             )),
         };
         if let Err(error) = outcome {
-            shim::print_error(&format!("tallow: {}\n", self.destination.error(&error)));
+            shim::print_error(&self.destination.error(&error).to_string());
         }
     }
 

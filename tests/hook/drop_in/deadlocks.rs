@@ -368,23 +368,16 @@ fn a_legacy_block_that_a_librarys_blocking_stream_frees_needs_no_such_fence() {
     });
 }
 
-/// Has `follower` wait for all that is queued on `leader`.
-fn follow(rig: &Rig, follower: Stream, leader: Stream) {
-    let event = rig.cuda.create_event().unwrap();
-    rig.cuda.record(event, leader).unwrap();
-    rig.cuda.wait_event(follower, event).unwrap();
-}
-
 #[test]
 fn a_stuck_stream_that_takes_a_little_of_a_block_in_use_leaves_the_rest_to_others() {
     for is_its_own in [false, true] {
         run(card(GIB).contents(false), |rig| {
             let (giver, stuck, taker) = (rig.stream(), rig.stream(), rig.stream());
             let block = rig.allocate_on(if is_its_own { stuck } else { giver }, MOST);
-            follow(rig, giver, stuck);
+            rig.order(stuck, giver);
             let short = rig.sim.hold(giver, &[block]).unwrap();
             rig.cuda.free_async(block, giver).unwrap();
-            follow(rig, stuck, giver);
+            rig.order(giver, stuck);
             let _long = rig.sim.hold(stuck, &[]).unwrap();
             rig.allocate_on(stuck, 20 * MIB);
 
@@ -424,7 +417,7 @@ fn reusing_a_block_of_the_legacy_streams_puts_no_blocking_stream_behind_another(
     run(card(GIB).contents(false), |rig| {
         let (user, stuck) = (rig.stream(), rig.cuda.create_blocking_stream().unwrap());
         let block = rig.allocate_on(Stream::LEGACY, MOST);
-        follow(rig, user, Stream::LEGACY);
+        rig.order(Stream::LEGACY, user);
         rig.cuda.free_async(block, user).unwrap();
         let _kernel = rig.sim.hold(stuck, &[]).unwrap();
         rig.step(user, MOST);
