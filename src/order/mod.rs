@@ -12,6 +12,6 @@ mod timeline;
 mod wait;
 mod work;
 
-pub(crate) use timeline::{FenceTimes, Timeline};
+pub(crate) use timeline::{BlockingStreams, FenceTimes, Timeline};
 pub(crate) use wait::{Wait, Waiter};
 pub(crate) use work::Work;

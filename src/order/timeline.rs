@@ -1,7 +1,7 @@
 //! How far one stream has got.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use crate::backend::cuda::this_thread;
@@ -30,6 +30,25 @@ impl FenceTimes {
     }
 }
 
+/// The legacy streams, and the blocking streams that a fence on one of those waits for.
+#[derive(Clone)]
+pub(crate) struct BlockingStreams(Arc<Mutex<Vec<Weak<Timeline>>>>);
+
+impl BlockingStreams {
+    pub(crate) fn new() -> Self {
+        Self(Arc::new(Mutex::new(Rank::Leaf, Vec::new())))
+    }
+
+    /// Does nothing for any other kind of stream.
+    pub(crate) fn add(&self, timeline: &Arc<Timeline>) {
+        if timeline.ordering() != Ordering::Apart && timeline.blocking.set(self.clone()).is_ok() {
+            let mut all = self.0.lock();
+            all.retain(|one| one.strong_count() > 0);
+            all.push(Arc::downgrade(timeline));
+        }
+    }
+}
+
 /// Divides the work of a stream into epochs, and knows which of them have finished.
 ///
 /// The epoch `u64::MAX` stands for all the work that the stream will ever have.
@@ -49,6 +68,8 @@ pub(crate) struct Timeline {
     marks: Mutex<VecDeque<Mark>>,
     /// The epochs of other streams that the program seems to have ordered this one behind.
     followed: Mutex<Vec<(Weak<Timeline>, u64)>>,
+    /// Set if it is among them.
+    blocking: OnceLock<BlockingStreams>,
 }
 
 impl Timeline {
@@ -87,6 +108,7 @@ impl Timeline {
             stuck: AtomicU64::new(0),
             marks: Mutex::new(Rank::Fences, marks),
             followed: Mutex::new(Rank::Leaf, Vec::new()),
+            blocking: OnceLock::new(),
         })
     }
 
@@ -122,7 +144,11 @@ impl Timeline {
     }
 
     pub(crate) fn is_legacy(&self) -> bool {
-        (self.stream.as_ref()).is_some_and(|stream| stream.ordering() == Ordering::Legacy)
+        self.ordering() == Ordering::Legacy
+    }
+
+    fn ordering(&self) -> Ordering {
+        (self.stream.as_ref()).map_or(Ordering::Apart, |stream| stream.ordering())
     }
 
     /// See [`Stream::is_real`].
@@ -148,11 +174,18 @@ impl Timeline {
     /// Whether the driver orders its work behind the earlier work of `other` unasked.
     pub(crate) fn is_always_behind(&self, other: &Self) -> bool {
         use Ordering::{Blocking, Legacy};
-        let orderings = [self, other].map(|one| Some(one.stream.as_ref()?.ordering()));
-        matches!(
-            orderings,
-            [Some(Legacy), Some(Blocking)] | [Some(Blocking), Some(Legacy)]
-        ) && self.context() == other.context()
+        let orderings = (self.ordering(), other.ordering());
+        matches!(orderings, (Legacy, Blocking) | (Blocking, Legacy))
+            && self.context() == other.context()
+    }
+
+    /// The streams that a late fence would put behind each other, because this thread could only
+    /// record it on the legacy stream.
+    pub(super) fn tied_by_a_fence(&self) -> Vec<Arc<Self>> {
+        let blocking = self.blocking.get().filter(|_| !self.can_be_fenced());
+        let all = blocking.map_or(Vec::new(), |blocking| blocking.0.lock().clone());
+        let alive = all.iter().filter_map(Weak::upgrade);
+        (alive.filter(|other| other.context() == self.context())).collect()
     }
 
     /// Ends the current epoch with a fence, if one can be made. Only for use in a call of the

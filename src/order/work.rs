@@ -34,6 +34,14 @@ impl Work {
         Some(Self::new(stream, stream.firmly_fenced()?))
     }
 
+    /// As much of the work of `stream` as can be waited for without holding up any other.
+    fn observable_on(stream: &Arc<Timeline>) -> Self {
+        match stream.can_be_fenced() {
+            true => Self::queued_on(stream),
+            false => Self::new(stream, stream.fenced()),
+        }
+    }
+
     /// The latest of `all` on each stream, which covers the rest.
     pub(crate) fn merge<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
         let mut merged: Vec<Self> = Vec::new();
@@ -125,6 +133,12 @@ impl Work {
     /// fence for `limit`.
     pub(crate) fn wait_while_progressing(&self, limit: Duration) -> Outcome {
         assert_no_lock_is_held();
+        if !self.is_finished() && !self.is_fenced() {
+            // If one of them is stuck, the fence would not pass, and would hold up all the others.
+            for stream in self.stream.tied_by_a_fence() {
+                Self::observable_on(&stream).wait_while_progressing(limit)?;
+            }
+        }
         while let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {
             let before = self.stream.poll(self.epoch);
             match fence.wait_within(limit) {

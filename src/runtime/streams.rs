@@ -15,11 +15,14 @@ use crate::backend::Outcome;
 use crate::backend::cuda::{
     Context, CudaStream, Driver, LEGACY_STREAM, NamedStream, PER_THREAD_STREAM, this_thread,
 };
-use crate::order::Timeline;
+use crate::order::{BlockingStreams, Timeline};
 use crate::safeguard::Safeguard;
 use crate::sync::{Inside, Rank};
 
-pub(crate) struct Streams(Watched<BTreeMap<Key, KnownStream>>);
+pub(crate) struct Streams {
+    known: Watched<BTreeMap<Key, KnownStream>>,
+    blocking: BlockingStreams,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -73,7 +76,10 @@ impl KnownStream {
 
 impl Streams {
     pub(super) fn new(generation: &Arc<Generation>) -> Self {
-        Self(Watched::new(Rank::Registry, generation))
+        Self {
+            known: Watched::new(Rank::Registry, generation),
+            blocking: BlockingStreams::new(),
+        }
     }
 
     /// Whether tallow serves the stream with this handle.
@@ -82,7 +88,7 @@ impl Streams {
     }
 
     pub(super) fn created(&self, handle: usize) -> Option<KnownStream> {
-        self.0.read().get(&Key::Created { handle }).cloned()
+        self.known.read().get(&Key::Created { handle }).cloned()
     }
 
     /// The stream that `handle` means to this thread in `context`, if tallow can follow it. An
@@ -101,14 +107,13 @@ impl Streams {
             }
             _ => return self.created(handle),
         };
-        let known = self.0.read().get(&key).cloned();
-        // SAFETY: a default stream lives as long as its context, or is closed with its thread.
-        let new = || unsafe { KnownStream::new(context, handle, None) };
+        let known = self.known.read().get(&key).cloned();
         known.or_else(|| {
-            Some(
-                self.0
-                    .update(|all| all.entry(key).or_insert_with(new).clone()),
-            )
+            // SAFETY: a default stream lives as long as its context, or is closed with its thread.
+            let new = || unsafe { KnownStream::new(context, handle, None) };
+            let known = (self.known).update(|all| all.entry(key).or_insert_with(new).clone());
+            self.blocking.add(&known.timeline);
+            Some(known)
         })
     }
 
@@ -121,11 +126,12 @@ impl Streams {
         if !Safeguard::RecycledHandle.is_on() && self.created(handle).is_some() {
             return;
         }
-        let stale = self.0.update(|all| match facts {
-            // SAFETY: the caller vouches for the handle.
-            Some((context, created)) => all.insert(Key::Created { handle }, unsafe {
-                KnownStream::new(&context, handle, Some(created))
-            }),
+        // SAFETY: the caller vouches for the handle.
+        let new = facts
+            .map(|(context, created)| unsafe { KnownStream::new(&context, handle, Some(created)) });
+        new.iter().for_each(|new| self.blocking.add(&new.timeline));
+        let stale = self.known.update(|all| match new {
+            Some(new) => all.insert(Key::Created { handle }, new),
             None => all.remove(&Key::Created { handle }),
         });
         // An earlier stream with this handle was destroyed behind tallow's back.
@@ -135,7 +141,10 @@ impl Streams {
     /// The caller must close its timeline before the stream is destroyed.
     pub(super) fn remove(&self, handle: usize) -> Option<KnownStream> {
         let is_known = self.created(handle).is_some() && Safeguard::RecycledHandle.is_on();
-        is_known.then(|| self.0.update(|all| all.remove(&Key::Created { handle })))?
+        is_known.then(|| {
+            self.known
+                .update(|all| all.remove(&Key::Created { handle }))
+        })?
     }
 
     /// Forgets the streams of contexts that have ended.
@@ -144,7 +153,9 @@ impl Streams {
     }
 
     fn close(&self, is_over: impl FnMut(&Key, &mut KnownStream) -> bool) {
-        let ended: Vec<_> = self.0.update(|all| all.extract_if(.., is_over).collect());
+        let ended: Vec<_> = self
+            .known
+            .update(|all| all.extract_if(.., is_over).collect());
         ended.iter().for_each(|(_, stream)| stream.timeline.close());
     }
 }

@@ -2,7 +2,7 @@
 //! stand for collectives: each ends only after the rest of its program.
 
 use tallow_sim::cuda::{CaptureMode, Stream};
-use tallow_sim::{Quirk, Work};
+use tallow_sim::{Held, Quirk, Work};
 
 use crate::support::*;
 
@@ -434,5 +434,53 @@ fn a_librarys_small_block_does_not_send_the_driver_a_request_that_needs_tallows_
         let _kernel = rig.sim.hold(giver, &[block]).unwrap();
         rig.cuda.free_async(block, giver).unwrap();
         rig.allocate_on(taker, MOST);
+    });
+}
+
+#[test]
+fn reusing_another_threads_block_puts_no_blocking_stream_behind_a_stuck_one() {
+    let holds: [fn(&Rig) -> Held; 3] = [
+        |rig| rig.sim.hold(OWN, &[]).unwrap(),
+        |rig| {
+            let stream = rig.cuda.create_blocking_stream().unwrap();
+            rig.sim.hold(stream, &[]).unwrap()
+        },
+        |rig| {
+            rig.on_new_thread(|rig| {
+                rig.allocate(MIB);
+                rig.sim.hold(OWN, &[]).unwrap()
+            })
+        },
+    ];
+    for hold in holds {
+        run(card(GIB).contents(false), |rig| {
+            let (owner, user) = (rig.worker(), rig.stream());
+            rig.step(OWN, MIB);
+            let block = owner.run(move |rig| {
+                let block = rig.allocate(MOST);
+                rig.order(OWN, user);
+                block
+            });
+            rig.cuda.free_async(block, user).unwrap();
+            let _kernel = hold(rig);
+            rig.step(user, MOST);
+            owner.run(|rig| rig.step(OWN, MIB));
+        });
+    }
+}
+
+#[test]
+fn a_block_that_the_driver_would_call_free_serves_before_the_headroom_is_used() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, user) = (rig.worker(), rig.stream());
+        rig.allocate_on(user, 700 * MIB);
+        let block = owner.run(|rig| {
+            let block = rig.allocate(200 * MIB);
+            rig.sim.cuda().synchronize(OWN).unwrap();
+            block
+        });
+        rig.cuda.free_async(block, user).unwrap();
+        rig.allocate_on(user, 100 * MIB);
+        assert!(rig.sim.used_bytes(0) <= GIB - 64 * MIB);
     });
 }
