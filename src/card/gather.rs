@@ -238,6 +238,7 @@ impl<'a> Gatherer<'a> {
         let situation = Situation {
             high_water: figures.high_water().max(allocated + size),
             reserved: figures.reserved(),
+            largest_block: size.max(self.mapper.history().largest_moved()),
             merges_with: pool.merges_with(),
             stranded: card.lanes().breakdown(Some(pool)).stranded,
             room: card.supply.room(pool, free),

@@ -6,8 +6,8 @@
 
 use super::tuning::{
     LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING, LOOP_SLACK_SHARE, MAX_HALVINGS, MAX_PAGE,
-    MIN_SLACK, OVERSIZED, PAGES_PER_POOL, PAGES_PER_ROOM, RUN_AHEAD_SHARE, UNMOVABLE_SLACK_SHARE,
-    UNPROVEN_PAGE_SHARE, WORTH_TRADING,
+    MAX_PAGE_BY_BLOCK, MIN_SLACK, OVERSIZED, PAGES_PER_BLOCK, PAGES_PER_POOL, PAGES_PER_ROOM,
+    RUN_AHEAD_SHARE, UNMOVABLE_SLACK_SHARE, UNPROVEN_PAGE_SHARE, WORTH_TRADING,
 };
 use super::view::IdlePage;
 use crate::Size;
@@ -24,7 +24,9 @@ pub(crate) struct Budget {
     /// Bytes that may be created to replace pages whose release must wait for queued work.
     overdraft: u64,
     may_trade: bool,
+    /// The size of a page that replaces others, and of one that only grows the pool.
     max_page: u64,
+    max_unproven_page: u64,
     granule: u64,
 }
 
@@ -34,6 +36,8 @@ pub(crate) struct Situation {
     /// The most bytes that it has needed at once, with this request.
     pub(crate) high_water: u64,
     pub(crate) reserved: u64,
+    /// This request, or a larger one that pages have moved for.
+    pub(crate) largest_block: u64,
     /// The bytes of the pool that it is going to be merged with. Its pages are made to suit both.
     pub(crate) merges_with: u64,
     /// Free, on pages that are partly in use.
@@ -52,6 +56,27 @@ pub(crate) struct Situation {
     pub(crate) is_looping: bool,
 }
 
+impl Situation {
+    /// How large a new page may be, if it gets this `share` of what the pool and the room allow.
+    fn page_size(self, share: u64, granule: u64) -> u64 {
+        let by_pool = (self.high_water + self.merges_with) * self.page_factor() / PAGES_PER_POOL;
+        let by_block = self.largest_block.min(self.high_water) / PAGES_PER_BLOCK;
+        let size = (by_pool.min(MAX_PAGE) / share)
+            .max(by_block.min(MAX_PAGE_BY_BLOCK))
+            .min(self.room / PAGES_PER_ROOM / share);
+        let percent_stranded = self.stranded.saturating_sub(MIN_SLACK) * 100 / self.high_water;
+        let halvings = match self.is_looping {
+            true => percent_stranded / LOOP_PERCENT_PER_HALVING,
+            false => percent_stranded,
+        };
+        ((size >> halvings.min(MAX_HALVINGS)) / granule).max(1) * granule
+    }
+
+    fn page_factor(self) -> u64 {
+        if self.is_looping { LOOP_PAGE_FACTOR } else { 1 }
+    }
+}
+
 impl Budget {
     pub(crate) fn new(slack: Size, granule: u64, situation: Situation) -> Self {
         let Situation {
@@ -68,16 +93,7 @@ impl Budget {
             _ => 0,
         };
         let allowed = high_water.saturating_add(slack.of(high_water).max(extra).max(MIN_SLACK));
-        let (factor, percent_per_halving) = match situation.is_looping {
-            true => (LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING),
-            false => (1, 1),
-        };
-        let max_page = MAX_PAGE
-            .min((high_water + situation.merges_with) * factor / PAGES_PER_POOL)
-            .min(room / PAGES_PER_ROOM);
-        let percent_stranded = situation.stranded.saturating_sub(MIN_SLACK) * 100 / high_water;
-        let max_page = max_page >> (percent_stranded / percent_per_halving).min(MAX_HALVINGS);
-        let max_page = (max_page / granule).max(1) * granule;
+        let max_page = situation.page_size(1, granule);
         let near_peak = allowed.max(high_water + high_water / RUN_AHEAD_SHARE);
         Self {
             near_peak: near_peak.saturating_sub(situation.reserved),
@@ -86,10 +102,11 @@ impl Budget {
             overdraft: if situation.has_pages_leaving {
                 0
             } else {
-                max_page / factor
+                (max_page / situation.page_factor()).min(high_water / PAGES_PER_POOL)
             },
             may_trade: situation.may_trade,
             max_page,
+            max_unproven_page: situation.page_size(UNPROVEN_PAGE_SHARE, granule),
             granule,
         }
     }
@@ -155,11 +172,10 @@ pub(super) fn fill(
     );
     let moved_bytes = moved.iter().map(|&index| idle[index].size()).sum();
     let max_page = if traded.is_empty() {
-        budget.max_page / UNPROVEN_PAGE_SHARE
+        budget.max_unproven_page
     } else {
         budget.max_page
     };
-    let max_page = (max_page / budget.granule).max(1) * budget.granule;
     let created = cut(
         lacking.saturating_sub(moved_bytes),
         Budget { max_page, ..budget },
@@ -230,6 +246,7 @@ mod tests {
         room: 1000,
         overdraft: 0,
         max_page: 40,
+        max_unproven_page: 20,
         granule: 2,
     };
 
@@ -244,6 +261,22 @@ mod tests {
             .map(|&size| IdlePage::of_size(size, is_finished))
             .collect();
         fill(lacking, &idle, 0..idle.len(), budget)
+    }
+
+    #[test]
+    fn a_pool_of_few_large_blocks_has_large_pages_unless_its_card_is_full() {
+        const MIB: u64 = 1 << 20;
+        let size = |largest_block: u64, room: u64| {
+            let pool = Situation {
+                high_water: 512 * MIB,
+                largest_block: largest_block * MIB,
+                room: room * MIB,
+                ..Situation::default()
+            };
+            pool.page_size(1, 2 * MIB) / MIB
+        };
+        let roomy = [16, 128, 512].map(|block| size(block, 1 << 16));
+        assert_eq!((roomy, size(512, 1024)), ([8, 16, 32], 4));
     }
 
     #[test]

@@ -17,6 +17,8 @@ pub(crate) struct History {
     looping: u32,
     /// The loop has gone on moving pages although it was allowed to grow.
     is_unsettled: bool,
+    /// The largest block that pages have moved for. Weights, which never move, do not count.
+    largest_moved: u64,
 }
 
 impl History {
@@ -41,6 +43,10 @@ impl History {
         self.is_unsettled
     }
 
+    pub(crate) fn largest_moved(&self) -> u64 {
+        self.largest_moved
+    }
+
     /// Whether to skip a page's last few bytes, so that a long run of blocks that are whole pages
     /// do not each share a page with both neighbours.
     pub(crate) fn is_worth_aligning(&self, size: u64, granule: u64) -> bool {
@@ -55,6 +61,7 @@ impl History {
             self.run = (size, earlier + 1);
         }
         if has_moved {
+            self.largest_moved = self.largest_moved.max(size);
             if self.moves.len() == REMEMBERED_MISSES {
                 self.moves.clear();
             }

@@ -11,9 +11,14 @@ const MIB: u64 = 1 << 20;
 
 /// The driver charges by the page, but beyond this size hardly less for each byte.
 pub(crate) const MAX_PAGE: u64 = 128 * MIB;
-/// A page is at most this share of its pool, since one live block pins all of it.
+/// A page is this share of its pool, since one live block pins all of it.
 pub(crate) const PAGES_PER_POOL: u64 = 64;
-/// And this share of the room that is left, so that a full card is made of small pages.
+/// But a pool of few, large blocks has few pages that they could pin in part. So pages may always be
+/// this share of the largest block.
+pub(crate) const PAGES_PER_BLOCK: u64 = 8;
+/// Up to this size, which is what any pool's footprint may pass its bound by.
+pub(crate) const MAX_PAGE_BY_BLOCK: u64 = 32 * MIB;
+/// No page is more than this share of the room that is left, so that a full card is made of small pages.
 pub(crate) const PAGES_PER_ROOM: u64 = 256;
 /// Pages halve for each percent of the pool that is stranded on them, up to this often.
 pub(crate) const MAX_HALVINGS: u64 = 3;
@@ -21,8 +26,8 @@ pub(crate) const MAX_HALVINGS: u64 = 3;
 pub(crate) const LOOP_PAGE_FACTOR: u64 = 2;
 /// And they halve only for each of this many percent, which the loop's slack pays for.
 pub(crate) const LOOP_PERCENT_PER_HALVING: u64 = 4;
-/// Large pages pay off only by moving. For plain growth, they get this share of the size that those
-/// above allow.
+/// Large pages pay off only by moving. For plain growth, they get this share of the size that the
+/// pool and the room allow.
 pub(crate) const UNPROVEN_PAGE_SHARE: u64 = 2;
 /// So many small pages are worth trading for one large one, which then moves with one call.
 pub(crate) const WORTH_TRADING: u64 = 4;

@@ -11,9 +11,9 @@ const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/traces");
 /// trace's second half, and the events recorded. A ceiling is at most 0.5% above the measured
 /// peak, and 5% above a measured count.
 const CEILINGS: [(&str, [u64; 4]); 4] = [
-    ("burn-transformer-training", [8224, 1651, 0, 569]),
-    ("candle-bert-serving", [1107, 1170, 270, 1046]),
-    ("candle-llama-decoding", [13471, 3207, 0, 312]),
+    ("burn-transformer-training", [8260, 1178, 0, 568]),
+    ("candle-bert-serving", [1107, 985, 207, 1043]),
+    ("candle-llama-decoding", [13450, 2483, 0, 312]),
     ("candle-transformer-training", [4210, 2084, 0, 773]),
 ];
 
