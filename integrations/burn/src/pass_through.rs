@@ -4,14 +4,19 @@
 //! have kept of the warm-up runs, and they keep nothing if each tensor is passed on. So they are
 //! switched on for the length of a capture. Nothing announces one, but a launch observer is called
 //! before each kernel, and can ask.
+//!
+//! All threads share the stream that records, and nothing announces another thread's upload or
+//! read. So in a program that uses Burn on several threads, a capture is cancelled while it warms
+//! up. Burn then runs the closure at each replay.
 
 use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use cubecl::MemoryAllocationMode;
 use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
-use cubecl_environment::stream::StreamId;
+use cubecl_environment::stream::{self, StreamId, StreamPolicy};
 
 /// CubeCL keeps its allocation modes on a stack. A launch can come while Burn has entries of its
 /// own there, which it will pop later. So ours is pushed more often than Burn's ever nest.
@@ -33,7 +38,7 @@ struct Gpu {
 enum Change {
     /// This thread has begun a capture.
     UsePools,
-    /// Another thread captures, and the kernel could go into its graph in place of running.
+    /// Another thread's work could go into the graph in place of running.
     CancelCapture,
     /// The capture has ended.
     PassThrough,
@@ -83,9 +88,12 @@ pub(crate) fn follow_captures(launches: bool) {
             Change::UsePools => repeat_mode(&client, MemoryAllocationMode::Auto, 2 * DEPTH),
             Change::PassThrough => pass_through(&client),
             Change::CancelCapture => {
-                log::warn!("a graph capture is cancelled, as another thread has launched a kernel");
-                // From a thread that did not begin it, this ends it with an error and no graph.
-                drop(client.stop_capture());
+                log::warn!(
+                    "a graph capture is cancelled, since Burn is used on several threads: \
+                     choose `CubeMode::Pages` to keep it"
+                );
+                // Under an id that did not begin it, this ends it with an error and no graph.
+                drop(StreamId { value: u64::MAX }.executes(|| client.stop_capture()));
                 pass_through(&client);
             }
         }
@@ -99,9 +107,20 @@ fn next_change(launches: bool) -> Option<(usize, Change)> {
     let change = |gpu: &Gpu| match gpu.capturer {
         None => gpu.client.is_capturing().then_some(Change::UsePools),
         Some(_) if !gpu.is_capturing() => Some(Change::PassThrough),
-        Some(_) => (launches && is_bystander()).then_some(Change::CancelCapture),
+        Some(_) => {
+            (launches && (is_bystander() || has_several_threads())).then_some(Change::CancelCapture)
+        }
     };
     (gpus.iter().enumerate()).find_map(|(index, gpu)| Some((index, change(gpu)?)))
+}
+
+/// CubeCL numbers each thread at its first use, so the next number tells how many there have been.
+/// Tasks cannot be counted. To be called with [`GPUS`] locked.
+fn has_several_threads() -> bool {
+    // Each look uses a number up.
+    static LOOKS: AtomicU64 = AtomicU64::new(0);
+    let threads = StreamId::allocate().value - LOOKS.fetch_add(1, Relaxed);
+    threads > 1 || stream::policy() == StreamPolicy::PerTask
 }
 
 impl Gpu {

@@ -87,6 +87,25 @@ fn another_threads_work_never_goes_into_the_graph() {
 }
 
 #[test]
+fn a_thread_that_only_uploads_beside_a_capture_reads_its_own_bytes() {
+    simulated(Settings::new(), |_| {
+        let device = Device::new_cuda(0)?;
+        let input = zeros(MIB, &device)?;
+        let mut uploads = Vec::new();
+        let graph = capture(&device, || {
+            let upload = || Marked::new(1 + uploads.len() as i32, MIB / 4, &device);
+            let upload = thread::scope(|scope| scope.spawn(upload).join().unwrap());
+            uploads.push(upload);
+            step(&input)
+        });
+        assert!(!graph.is_hardware());
+        drop(graph);
+        uploads.iter().for_each(Marked::assert_unchanged);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_capture_may_begin_with_a_weights_first_use() {
     simulated(Settings::new(), |_| {
         let device = Device::new_cuda(0)?;
