@@ -175,6 +175,26 @@ macro_rules! __for_each_entry_point {
                 peers::copy(volume(copy), plain(stream), || original!(cuMemcpy3DAsync_v2(copy, stream)));
             fn cuMemcpy3DAsync_v2_ptsz(copy: *const ::std::ffi::c_void, stream: usize) =
                 peers::copy(volume(copy), ptsz(stream), || original!(cuMemcpy3DAsync_v2_ptsz(copy, stream)));
+            fn cuMemcpyPeer(to: u64, a: usize, from: u64, b: usize, bytes: usize) =
+                peers::admit_copy(Rows::one(to, from, bytes).as_ref(), NamedStream::LEGACY)
+                    .and_then(|()| original!(cuMemcpyPeer(to, a, from, b, bytes)));
+            fn cuMemcpyPeer_ptds(to: u64, a: usize, from: u64, b: usize, bytes: usize) =
+                peers::admit_copy(Rows::one(to, from, bytes).as_ref(), NamedStream::PER_THREAD)
+                    .and_then(|()| original!(cuMemcpyPeer_ptds(to, a, from, b, bytes)));
+            fn cuMemcpyPeerAsync(to: u64, a: usize, from: u64, b: usize, bytes: usize, stream: usize) =
+                peers::admit_copy(Rows::one(to, from, bytes).as_ref(), plain(stream))
+                    .and_then(|()| original!(cuMemcpyPeerAsync(to, a, from, b, bytes, stream)));
+            fn cuMemcpyPeerAsync_ptsz(to: u64, a: usize, from: u64, b: usize, bytes: usize, stream: usize) =
+                peers::admit_copy(Rows::one(to, from, bytes).as_ref(), ptsz(stream))
+                    .and_then(|()| original!(cuMemcpyPeerAsync_ptsz(to, a, from, b, bytes, stream)));
+            fn cuMemcpy3DPeer(copy: *const ::std::ffi::c_void) =
+                peers::admit_copy(volume(copy).as_ref(), NamedStream::LEGACY).and_then(|()| original!(cuMemcpy3DPeer(copy)));
+            fn cuMemcpy3DPeer_ptds(copy: *const ::std::ffi::c_void) =
+                peers::admit_copy(volume(copy).as_ref(), NamedStream::PER_THREAD).and_then(|()| original!(cuMemcpy3DPeer_ptds(copy)));
+            fn cuMemcpy3DPeerAsync(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::admit_copy(volume(copy).as_ref(), plain(stream)).and_then(|()| original!(cuMemcpy3DPeerAsync(copy, stream)));
+            fn cuMemcpy3DPeerAsync_ptsz(copy: *const ::std::ffi::c_void, stream: usize) =
+                peers::admit_copy(volume(copy).as_ref(), ptsz(stream)).and_then(|()| original!(cuMemcpy3DPeerAsync_ptsz(copy, stream)));
 
             fn cuStreamCreate(stream: *mut usize, flags: u32) =
                 with_room!(cuStreamCreate(stream, flags)).and_then(|()| streams::note_created(plain(*stream)));

@@ -56,7 +56,7 @@ pub(super) unsafe fn rectangle(copy: *const c_void) -> Option<Rows> {
 
 /// # Safety
 ///
-/// `copy` must be null or point to a `CUDA_MEMCPY3D`.
+/// `copy` must be null or point to a `CUDA_MEMCPY3D`, or a `CUDA_MEMCPY3D_PEER`, which is laid out alike.
 pub(super) unsafe fn volume(copy: *const c_void) -> Option<Rows> {
     // SAFETY: the caller vouches for it.
     let copy = unsafe { (copy.cast::<Description<[u64; 4], [u64; 3], [u64; 3]>>()).as_ref() }?;

@@ -47,8 +47,12 @@ struct Layer {
 enum Admits {
     Anybody,
     Nobody,
-    /// A stream's handle, and the thread that has the turn.
-    Stream(usize, u64),
+    /// The stream and the thread that have the turn. A default stream's handle is the same in every context.
+    Stream {
+        handle: usize,
+        context: u64,
+        thread: u64,
+    },
 }
 
 /// Says who may use one layer, until it is dropped.
@@ -155,16 +159,23 @@ impl Layer {
         match (admits, stream) {
             (Admits::Anybody, _) => Ok(()),
             (Admits::Nobody, _) => self.refuse("used outside its turn"),
-            (Admits::Stream(_, thread), _) if checks_thread && thread != this_thread() => {
+            (Admits::Stream { thread, .. }, _) if checks_thread && thread != this_thread() => {
                 self.refuse("used by another thread than its turn's")
             }
-            (Admits::Stream(handle, _), Some(stream)) if handle == stream.handle() => {
+            (
+                Admits::Stream {
+                    handle, context, ..
+                },
+                Some(stream),
+            ) if handle == stream.handle()
+                && (!stream.is_default() || driver.current_context_id() == Ok(context)) =>
+            {
                 match stream.is_capturing(driver) {
                     true => self.refuse("used in a graph"),
                     false => Ok(()),
                 }
             }
-            (Admits::Stream(..), _) => self.refuse("used on another stream than its turn's"),
+            (Admits::Stream { .. }, _) => self.refuse("used on another stream than its turn's"),
         }
     }
 
@@ -189,9 +200,14 @@ impl Gate {
         ranges.for_each(|range| by_address.insert(range, Arc::clone(&self.layer)));
     }
 
-    /// Admits only this thread, on the stream with this `handle`.
-    pub(crate) fn open_to(&self, handle: usize) {
-        *self.layer.admits.lock() = Admits::Stream(handle, this_thread());
+    /// Admits only this thread, on the stream with this `handle` in the context with this id.
+    pub(crate) fn open_to(&self, handle: usize, context: u64) {
+        let thread = this_thread();
+        *self.layer.admits.lock() = Admits::Stream {
+            handle,
+            context,
+            thread,
+        };
     }
 
     pub(crate) fn close(&self) {

@@ -159,7 +159,9 @@ impl Ring {
             self.fetch(index)?;
             self.stations[number].pass_to(&stream, Safeguard::CopyBeforeTurn)?;
             let (image, _) = &self.layers[&index];
-            image.gate().open_to(self.compute.handle);
+            image
+                .gate()
+                .open_to(self.compute.handle, self.compute.context.id());
             self.turn = Some(index);
             if let Some(detector) = self.detector {
                 let owner = format!("layer {index}, which streams");

@@ -90,6 +90,16 @@ impl Rows {
     }
 }
 
+/// Refuses a copy to a layer that streams, and one from such a layer outside its turn.
+pub(crate) fn admit_copy(rows: Option<&Rows>, stream: NamedStream) -> Outcome {
+    let Runtime { driver, turns, .. } = Runtime::get()?;
+    let [to, from] = rows.map_or([None; 2], |rows| rows.ends);
+    to.map_or(Ok(()), |to| turns.admit_write(to.address))?;
+    from.map_or(Ok(()), |from| {
+        turns.admit_copy(driver, from.address, stream)
+    })
+}
+
 /// Makes `call`, which copies `rows` on `stream`. Between cards that cannot reach each other's pages
 /// the driver copies only if it is told their contexts, so there that is done instead, row by row.
 ///
@@ -101,15 +111,12 @@ pub(crate) unsafe fn copy(
     stream: NamedStream,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
+    admit_copy(rows.as_ref(), stream)?;
     let (runtime, Some(gpus), Some(Rows { ends, extent })) = (Runtime::get()?, serving(), rows)
     else {
         return call();
     };
-    let (driver, turns, [to, from]) = (&runtime.driver, &runtime.turns, ends);
-    to.map_or(Ok(()), |to| turns.admit_write(to.address))?;
-    from.map_or(Ok(()), |from| {
-        turns.admit_copy(driver, from.address, stream)
-    })?;
+    let (driver, [to, from]) = (&runtime.driver, ends);
     let Some(ends) = to.zip(from).map(<[End; 2]>::from) else {
         return call();
     };

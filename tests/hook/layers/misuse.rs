@@ -207,3 +207,23 @@ fn a_graph_cannot_capture_a_streaming_layer() {
         assert!(sampler.finish());
     });
 }
+
+#[test]
+fn another_cards_stream_cannot_copy_a_layer_since_its_turn_would_not_wait_for_that() {
+    run(Settings::new().cards([GIB; 2]), |rig| {
+        let layers = load(rig, 4, 18 * MIB).unwrap();
+        let turn = layers.enter(1).unwrap();
+        let from = (turn[0].address, rig.cuda.current().unwrap());
+        let other = rig.cuda.bind(1).unwrap();
+        let to = (rig.allocate(MIB), other);
+        assert_eq!(
+            rig.cuda.copy_peer(to, from, 1, OWN),
+            Err(Code::NOT_PERMITTED)
+        );
+        assert_eq!(
+            rig.cuda.copy(to.0, from.0, 1, OWN),
+            Err(Code::NOT_PERMITTED)
+        );
+        rig.cuda.set_current(from.1).unwrap();
+    });
+}
