@@ -140,6 +140,11 @@ pub(crate) trait Stream: Send + Sync {
         true
     }
 
+    /// The calling thread's per-thread stream in its context.
+    fn callers_own(&self) -> Option<Box<dyn Stream>> {
+        None
+    }
+
     /// How it is ordered with the other streams of its context.
     fn ordering(&self) -> Ordering {
         Ordering::Apart

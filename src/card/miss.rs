@@ -74,13 +74,13 @@ impl Miss<'_> {
         drop(gatherer);
         self.new_and_moved_pages()?;
 
-        // 4. Blocks that wait only for their possible users, the finished pages of any pool, the
-        // rest of the card, and other lanes' free blocks.
-        self.card.supply.settle_possible_users(Some(lane));
+        // 4. The finished pages of any pool, the rest of the card, and other lanes' free blocks.
+        self.card.supply.spare_the_headroom(request.size());
         self.without_waiting(&mut Gatherer::new(self.card, lane))?;
 
         // 5. What the driver would call free, some of it behind a wait on the host.
         self.drivers_pools(wait, Supply::finished_bytes)?;
+        self.card.supply.settle_possible_users(Some(lane));
         self.streams_that_progress()?;
         let mut gatherer = Gatherer::new(self.card, lane);
         self.without_waiting(&mut gatherer)?;

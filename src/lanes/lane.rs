@@ -64,9 +64,10 @@ impl Lane {
     /// nothing, or any prompt one if the taker `may_wait`.
     pub(crate) fn usable_by(&self, taker: &Arc<Timeline>, may_wait: bool) -> Work {
         let work = self.work_on_free_blocks();
+        let is_behind_anyway = work.stream().is_legacy() && taker.is_always_behind(work.stream());
         let epoch = if work.is_on(taker) {
             u64::MAX
-        } else if !work.poll() && may_wait {
+        } else if !work.poll() && (may_wait || is_behind_anyway) {
             work.stream().promptly_fenced()
         } else {
             work.stream().finished()

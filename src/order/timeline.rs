@@ -68,7 +68,7 @@ pub(crate) struct Timeline {
     marks: Mutex<VecDeque<Mark>>,
     /// The epochs of other streams that the program seems to have ordered this one behind.
     followed: Mutex<Vec<(Weak<Timeline>, u64)>>,
-    /// Set if it is among them.
+    /// Set for a legacy or a blocking stream.
     blocking: OnceLock<BlockingStreams>,
 }
 
@@ -156,7 +156,7 @@ impl Timeline {
         self.stream.as_ref().is_some_and(|stream| stream.is_real())
     }
 
-    /// See [`Stream::can_be_fenced`]. A closed stream has had its last fence.
+    /// See [`Stream::can_be_fenced`]. A closed stream needs no more fences.
     pub(crate) fn can_be_fenced(&self) -> bool {
         self.is_closed() || self.stream.iter().all(|stream| stream.can_be_fenced())
     }
@@ -182,10 +182,18 @@ impl Timeline {
     /// The streams that a late fence would put behind each other, because this thread could only
     /// record it on the legacy stream.
     pub(super) fn tied_by_a_fence(&self) -> Vec<Arc<Self>> {
-        let blocking = self.blocking.get().filter(|_| !self.can_be_fenced());
-        let all = blocking.map_or(Vec::new(), |blocking| blocking.0.lock().clone());
-        let alive = all.iter().filter_map(Weak::upgrade);
-        (alive.filter(|other| other.context() == self.context())).collect()
+        let (Some(blocking), false) = (self.blocking.get(), self.can_be_fenced()) else {
+            return Vec::new();
+        };
+        let all = blocking.0.lock().clone();
+        let known = all.iter().filter_map(Weak::upgrade);
+        // The program may have used it for nothing but kernels, and so it may not be known.
+        let callers = self.stream.iter().filter_map(|stream| stream.callers_own());
+        let callers = callers.map(|stream| Self::with(Some(stream), VecDeque::new()));
+        (known
+            .filter(|other| other.context() == self.context())
+            .chain(callers))
+        .collect()
     }
 
     /// Ends the current epoch with a fence, if one can be made. Only for use in a call of the
@@ -270,6 +278,11 @@ impl Timeline {
         let marks = self.marks.lock();
         let next = marks.iter().find(|mark| mark.epoch > self.finished())?;
         (next.epoch > self.stuck.load(SeqCst)).then_some((next.made, next.epoch))
+    }
+
+    /// Whether it has yet to finish an epoch that the host has waited for in vain.
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.stuck.load(SeqCst) > self.finished()
     }
 
     pub(super) fn note_stuck(&self, epoch: u64) {

@@ -36,7 +36,7 @@ impl Work {
 
     /// As much of the work of `stream` as can be waited for without holding up any other.
     fn observable_on(stream: &Arc<Timeline>) -> Self {
-        match stream.can_be_fenced() {
+        match stream.can_be_fenced() && !stream.is_closed() {
             true => Self::queued_on(stream),
             false => Self::new(stream, stream.fenced()),
         }
@@ -136,7 +136,10 @@ impl Work {
         if !self.is_finished() && !self.is_fenced() {
             // If one of them is stuck, the fence would not pass, and would hold up all the others.
             for stream in self.stream.tied_by_a_fence() {
-                Self::observable_on(&stream).wait_while_progressing(limit)?;
+                let work = Self::observable_on(&stream);
+                if !work.poll() && work.is_fenced() {
+                    work.wait_while_progressing(limit)?;
+                }
             }
         }
         while let Some((fence, epoch)) = self.stream.pending_fence(self.epoch)? {

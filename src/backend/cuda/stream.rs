@@ -136,6 +136,14 @@ impl Stream for CudaStream {
         self.can_be_named() && self.handle != LEGACY_STREAM
     }
 
+    fn callers_own(&self) -> Option<Box<dyn Stream>> {
+        let context = Arc::clone(&self.context);
+        // SAFETY: a per-thread stream lives as long as its thread, which alone names it.
+        Some(Box::new(unsafe {
+            Self::new(context, PER_THREAD_STREAM, true)
+        }))
+    }
+
     fn ordering(&self) -> Ordering {
         self.ordering
     }

@@ -11,6 +11,7 @@ use crate::lanes::Lane;
 use crate::order::{Wait, Waiter, Work};
 use crate::pages::IdlePages;
 use crate::policy::sizes::{self, Rounding};
+use crate::policy::tuning::BRIEF_WAIT;
 use crate::policy::{IdlePage, Offer};
 use crate::safeguard::Safeguard;
 
@@ -39,6 +40,21 @@ impl Supply {
         self.pages.backend().empty_other_caches()
     }
 
+    /// Gives possible users a moment to finish, if their blocks could serve a request of `size`
+    /// that would otherwise take the headroom.
+    pub(in crate::card) fn spare_the_headroom(&self, size: u64) {
+        let all = self.lanes.breakdown(None);
+        if all.idle < size && size <= all.idle + all.waiting {
+            let lanes = self.lanes.all();
+            let users = Vec::from_iter(lanes.iter().flat_map(|lane| lane.lock().possible_users()));
+            for work in Work::merge(&users).into_iter().filter(is_worth_waiting_for) {
+                if !work.stream().is_stuck() && work.wait_while_progressing(BRIEF_WAIT).is_err() {
+                    work.note_stuck();
+                }
+            }
+        }
+    }
+
     /// Waits for the possible users of waiting blocks, or gives them up, so that there is all the
     /// memory that the driver's pool would have. The `asker` need not wait for its own stream.
     pub(in crate::card) fn settle_possible_users(&self, asker: Option<&Arc<Lane>>) {
@@ -52,9 +68,10 @@ impl Supply {
         // So that later frees are not given up with these.
         all.iter()
             .for_each(|work| _ = Work::end_epoch(work.stream()));
-        // A late fence on the legacy stream would put all blocking streams behind each other.
-        let is_too_costly = |work: &Work| work.stream().is_legacy() && !work.is_fenced();
-        all.retain(|work| is_too_costly(work) || waiter.wait_through_captures(work).is_ok());
+        // All are given up but those whose wait has met an error of the driver's.
+        all.retain(|work| {
+            !is_worth_waiting_for(work) || waiter.wait_through_captures(work).is_ok()
+        });
         lanes.iter().for_each(|lane| lane.lock().give_up_on(&all));
     }
 
@@ -150,4 +167,10 @@ impl Supply {
         }
         result
     }
+}
+
+/// A possible user is not, if it needs a late fence on the legacy stream for itself: that would put
+/// all blocking streams behind each other.
+fn is_worth_waiting_for(work: &Work) -> bool {
+    work.is_fenced() || !work.stream().is_legacy()
 }

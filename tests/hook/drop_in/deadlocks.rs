@@ -455,7 +455,6 @@ fn reusing_another_threads_block_puts_no_blocking_stream_behind_a_stuck_one() {
     for hold in holds {
         run(card(GIB).contents(false), |rig| {
             let (owner, user) = (rig.worker(), rig.stream());
-            rig.step(OWN, MIB);
             let block = owner.run(move |rig| {
                 let block = rig.allocate(MOST);
                 rig.order(OWN, user);

@@ -272,3 +272,14 @@ fn a_block_that_waited_and_the_drivers_queued_frees_serve_one_request_together()
         rig.step(OWN, 900 * MIB);
     });
 }
+
+#[test]
+fn a_blocking_stream_takes_what_the_legacy_stream_has_freed_and_leaves_the_rest_to_others() {
+    run(card(GIB).contents(false), |rig| {
+        let block = rig.allocate_on(Stream::LEGACY, 600 * MIB);
+        let _kernel = rig.sim.hold(Stream::LEGACY, &[block]).unwrap();
+        rig.cuda.free_async(block, Stream::LEGACY).unwrap();
+        rig.allocate_on(OWN, 300 * MIB);
+        rig.sim.cuda().alloc(400 * MIB).unwrap();
+    });
+}
