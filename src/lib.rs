@@ -64,7 +64,7 @@ pub mod __private {
     pub use crate::config::parse_backtraces;
     pub use crate::hook::entries::{self, entry_points};
     pub use crate::install::{check_settings, install_preloaded};
-    pub use crate::report::{OwnerTable, diff_of_owners, printable};
+    pub use crate::report::{OwnerTable, RUN_VARIABLE, diff_of_owners, printable};
     pub use crate::stacks::is_own_code;
 
     /// Opens the driver, and stands in front of it.

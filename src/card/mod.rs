@@ -292,22 +292,30 @@ impl Card {
     /// Releases the idle pages of `pool`, or of any, down to `keep` reserved bytes, after waiting
     /// for their work. The pool then grows as if it were new. Returns the bytes released.
     pub(crate) fn empty(&self, pool: Option<&Pool>, keep: u64) -> Outcome<u64> {
-        let released = self.supply.trim(pool, keep, Wait::UntilDone)?;
-        if let Some(host) = self.overflow().filter(|_| pool.is_none()) {
-            host.empty(None, 0)?;
-        }
-        self.lanes().forget_high_water(pool);
-        Ok(released)
+        self.empty_waiting(pool, keep, Wait::UntilDone)
     }
 
-    /// Like [`Self::empty`], for a program that is done with the card, and hears of no failure.
+    /// Like [`Self::empty`], but work gets only as long as `wait` allows.
+    pub(crate) fn empty_waiting(&self, pool: Option<&Pool>, keep: u64, wait: Wait) -> Outcome<u64> {
+        let released = self.supply.trim(pool, keep, wait);
+        self.lanes().forget_high_water(pool);
+        let host = self.overflow().filter(|_| pool.is_none());
+        (host.map_or(Ok(0), |host| host.empty_waiting(None, 0, wait))).and(released)
+    }
+
+    /// The same, for a program that is done with the card, and hears of no failure.
     pub(crate) fn clear(&self, wait: Wait) {
-        for card in self.with_overflow() {
-            if let Err(status) = card.supply.trim(None, 0, wait) {
-                log::debug!("GPU {} keeps some of its cache: {status}", self.ordinal);
-            }
-            card.lanes().forget_high_water(None);
+        if let Err(status) = self.empty_waiting(None, 0, wait) {
+            log::debug!("GPU {} keeps some of its cache: {status}", self.ordinal);
         }
+    }
+
+    /// Sets or lifts the limit, and releases the idle pages above it. Returns their bytes.
+    pub(crate) fn set_limit(&self, limit: Option<Size>, wait: Wait) -> Outcome<u64> {
+        let bytes = limit.map_or(u64::MAX, |limit| limit.of(self.properties().capacity));
+        self.supply.limit().set(bytes);
+        let keep = bytes.saturating_sub(self.supply.limit().external());
+        self.supply.trim(None, keep, wait)
     }
 
     /// Of `pool`, or of the whole card.

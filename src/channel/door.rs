@@ -39,7 +39,7 @@ pub(crate) fn keep_door(
     address: Address,
     announce: impl Fn(Visit) + Send + Sync + 'static,
 ) -> io::Result<Infallible> {
-    // The host's pool has a descriptor too.
+    // Keeps this thread's allocations out of the host's pool, whose descriptor it is about to lose.
     let _inside = Inside::enter();
     leave_descriptors()?;
     let (listener, announce) = (Listener::bind(&address.name()?)?, Arc::new(announce));

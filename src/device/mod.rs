@@ -238,10 +238,8 @@ impl<A: Adapter> Device<A> {
     /// If tallow does not manage the device, or the driver fails.
     pub fn set_limit(&self, limit: Option<Size>) -> Result<(), Error> {
         let card = self.card()?;
-        let bytes = limit.map_or(u64::MAX, |limit| limit.of(card.properties().capacity));
-        card.supply().limit().set(bytes);
         A::flush(&self.inner);
-        card.supply().trim(None, bytes, Wait::UntilDone)?;
+        card.set_limit(limit, Wait::UntilDone)?;
         Ok(())
     }
 

@@ -5,12 +5,13 @@ mod json;
 
 use json::{Json, object};
 
+use crate::backend::Outcome;
 use crate::card::Card;
 use crate::channel::{Answer, Request};
 use crate::order::Wait;
 use crate::report::{late_recording, refusals};
 use crate::runtime::{self, Gpus, Holding, Runtime};
-use crate::{Error, Size, stacks};
+use crate::{Error, stacks};
 use describe::Detail;
 
 /// Of the program's name, which a neighbour shows in one line.
@@ -32,13 +33,11 @@ pub(crate) fn answer(request: Request) -> Answer {
             object! { before: before.to_string() }
         }
         Request::Trim { device, keep } => change_cards(runtime, gpus, device, |card| {
-            let released = card.supply().trim(None, keep, Wait::WhileProgressing)?;
-            card.lanes().forget_high_water(None);
-            Ok(released)
+            card.empty_waiting(None, keep, Wait::WhileProgressing)
         })?,
-        Request::Limit { device, limit } => {
-            change_cards(runtime, gpus, device, |card| set_limit(card, limit))?
-        }
+        Request::Limit { device, limit } => change_cards(runtime, gpus, device, |card| {
+            card.set_limit(limit, Wait::WhileProgressing)
+        })?,
         Request::StartRecording {
             max_bytes,
             ring,
@@ -68,7 +67,7 @@ fn change_cards(
     runtime: &Runtime,
     gpus: &Gpus,
     device: Option<usize>,
-    change: impl Fn(&Card) -> Result<u64, Error>,
+    change: impl Fn(&Card) -> Outcome<u64>,
 ) -> Result<Json, String> {
     if gpus.config().observe_only {
         return Err("tallow only observes it, and so has no cache and no limit there".into());
@@ -82,20 +81,13 @@ fn change_cards(
         let released = runtime.on_behalf_of(card, || change(card));
         Ok(object! {
             ordinal: card.ordinal() as u64,
-            released: released.map_err(|error| error.to_string())?,
+            released: released.map_err(|status| Error::from(status).to_string())?,
             reserved: card.lanes().reserved(None),
             direct: card.supply().limit().external(),
             limit: describe::limit(card.supply().limit().bytes()),
         })
     });
     changed.collect()
-}
-
-fn set_limit(card: &Card, limit: Option<Size>) -> Result<u64, Error> {
-    let bytes = limit.map_or(u64::MAX, |limit| limit.of(card.properties().capacity));
-    card.supply().limit().set(bytes);
-    let keep = bytes.saturating_sub(card.supply().limit().external());
-    Ok(card.supply().trim(None, keep, Wait::WhileProgressing)?)
 }
 
 fn card_with_id(gpus: &Gpus, id: u128) -> Result<&Card, String> {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::{Plan, StagePlan, StepPlan};
 use crate::Bytes;
+use crate::report::printable;
 
 /// One row for each run of stages that are planned alike, then each tier's peak.
 impl fmt::Display for Plan {
@@ -56,7 +57,7 @@ fn rows(run: &[StagePlan]) -> Vec<[String; 5]> {
     let first = &run[0];
     let names = match run {
         [_, .., last] => format!("{} to {}", printable(&first.name), printable(&last.name)),
-        _ => printable(&first.name),
+        _ => printable(&first.name).into(),
     };
     let batch = |step: &StepPlan| match first.steps.len() {
         1 => format!("{} of {}", step.batch, step.items),
@@ -101,9 +102,4 @@ fn write_table<const N: usize>(
         )?;
     }
     writeln!(f)
-}
-
-/// A name must not be able to move the cursor or start a row.
-fn printable(name: &str) -> String {
-    name.replace(char::is_control, "\u{fffd}")
 }

@@ -29,7 +29,7 @@ pub(crate) use measure::Meter;
 pub use measure::Usage;
 pub use out_of_memory::{Cause, Neighbour, OutOfMemory};
 pub use owners::{Owner, Site, Table as OwnerTable};
-pub use recording::write_trace;
+pub use recording::{RUN_VARIABLE, write_trace};
 pub(crate) use recording::{RecordingState, late as late_recording};
 pub use snapshot::{Diff, Snapshot, diff_of_owners};
 

@@ -154,3 +154,13 @@ fn a_block_on_an_unseen_stream_counts_against_that_streams_card() {
         });
     }
 }
+
+#[test]
+fn a_new_limit_releases_idle_pages_to_make_room_for_the_drivers_blocks_too() {
+    run(card(GIB).contents(false), |rig| {
+        rig.cuda.alloc(200 * MIB).unwrap();
+        rig.step(OWN, 400 * MIB);
+        rig.device.set_limit(Some((300 * MIB).into())).unwrap();
+        assert_eq!(rig.sim.used_bytes(0), 300 * MIB);
+    });
+}

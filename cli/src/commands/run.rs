@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::Context;
 use serde_json::json;
+use tallow::__private::RUN_VARIABLE;
 
 use super::Status;
 use crate::output::Output;
@@ -21,9 +22,6 @@ Examples:
   tallow run -- ./server --port 8080
   tallow sim -- tallow run -- ./server
   tallow run --library";
-
-/// Marks the traces of one run, so that a later process of it does not replace an earlier one's.
-const RUN_VARIABLE: &str = "TALLOW_RUN_ID";
 
 /// Run a program on tallow without rebuilding it
 #[derive(clap::Args)]

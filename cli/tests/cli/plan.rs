@@ -147,5 +147,5 @@ fn bad_files_are_refused_with_the_cause() {
 #[test]
 fn names_stay_text_on_the_terminal() {
     let run = plan(format!("{BUDGETS}[[stages]]\nname = \"a\\nb\\u0007\""), &[]);
-    assert!(run.expect_status(0).stdout.contains("a\u{fffd}b\u{fffd}"));
+    assert!(run.expect_status(0).stdout.contains(r"a\nb\u{7}"));
 }

@@ -11,8 +11,8 @@ use crate::Error;
 /// Stands for the process id in a file's name.
 const PROCESS_ID: &str = "{pid}";
 
-/// A number that `tallow run` gives to all of its processes.
-const RUN_VARIABLE: &str = "TALLOW_RUN_ID";
+/// A number that `tallow run` gives to all of its processes, so that they keep each other's traces.
+pub const RUN_VARIABLE: &str = "TALLOW_RUN_ID";
 
 pub(super) struct Destination {
     /// Absolute, so that the program may change its directory.

@@ -17,6 +17,7 @@ use crate::Error;
 use crate::config::Reports;
 use crate::lanes::Observer;
 use destination::Destination;
+pub use destination::RUN_VARIABLE;
 use recorder::Recorder;
 pub(crate) use recorder::RecordingState;
 use ring_file::RingFile;
