@@ -6,8 +6,9 @@
 
 use super::tuning::{
     LOOP_PAGE_FACTOR, LOOP_PERCENT_PER_HALVING, LOOP_SLACK_SHARE, MAX_HALVINGS, MAX_PAGE,
-    MAX_PAGE_BY_BLOCK, MIN_SLACK, OVERSIZED, PAGES_PER_BLOCK, PAGES_PER_POOL, PAGES_PER_ROOM,
-    RUN_AHEAD_SHARE, UNMOVABLE_SLACK_SHARE, UNPROVEN_PAGE_SHARE, WORTH_TRADING,
+    MAX_PAGE_BY_BLOCK, MIN_SLACK, OVERSIZED, PAGES_BY_BLOCK_PER_ROOM, PAGES_PER_BLOCK,
+    PAGES_PER_POOL, PAGES_PER_ROOM, RUN_AHEAD_SHARE, UNMOVABLE_SLACK_SHARE, UNPROVEN_PAGE_SHARE,
+    WORTH_TRADING,
 };
 use super::view::IdlePage;
 use crate::Size;
@@ -61,6 +62,7 @@ impl Situation {
     fn page_size(self, share: u64, granule: u64) -> u64 {
         let by_pool = (self.high_water + self.merges_with) * self.page_factor() / PAGES_PER_POOL;
         let by_block = self.largest_block.min(self.high_water) / PAGES_PER_BLOCK;
+        let by_block = by_block.min(self.room / PAGES_BY_BLOCK_PER_ROOM);
         let size = (by_pool.min(MAX_PAGE) / share)
             .max(by_block.min(MAX_PAGE_BY_BLOCK))
             .min(self.room / PAGES_PER_ROOM / share);

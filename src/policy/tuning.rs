@@ -18,6 +18,8 @@ pub(crate) const PAGES_PER_POOL: u64 = 64;
 pub(crate) const PAGES_PER_BLOCK: u64 = 8;
 /// Up to this size, which is what any pool's footprint may pass its bound by.
 pub(crate) const MAX_PAGE_BY_BLOCK: u64 = 32 * MIB;
+/// And to this share of the room, since on a small card the small blocks need those pages too.
+pub(crate) const PAGES_BY_BLOCK_PER_ROOM: u64 = 1024;
 /// No page is more than this share of the room that is left, so that a full card is made of small pages.
 pub(crate) const PAGES_PER_ROOM: u64 = 256;
 /// Pages halve for each percent of the pool that is stranded on them, up to this often.
