@@ -200,14 +200,20 @@ impl Heap {
 
     /// Makes a held block free as of `epoch`, and merges it with its neighbours. Constant time.
     #[inline]
-    pub(crate) fn release(&mut self, Held(id): Held, epoch: u64) {
+    pub(crate) fn release(&mut self, block: Held, epoch: u64) {
+        self.release_cautiously(block, epoch, epoch);
+    }
+
+    /// The same, where the work after `sure_epoch` can be [given up on](Self::give_up_on).
+    #[inline]
+    pub(crate) fn release_cautiously(&mut self, Held(id): Held, epoch: u64, sure_epoch: u64) {
         let (nodes, free) = (&mut *self.nodes, &mut self.free);
         let Node {
             below, above, zone, ..
         } = nodes[id];
         nodes[id].stamp = epoch;
         if zone == Zone::Large {
-            self.recent.push(nodes[id].range(), epoch);
+            self.recent.push(nodes[id].range(), epoch, sure_epoch);
         }
         // A free neighbour absorbs the block, since it often stays in its bucket.
         let survivor = if nodes[above].is_free_in(zone) {
@@ -246,6 +252,11 @@ impl Heap {
     /// The parts must be disjoint and ascending.
     pub(crate) fn epochs_of(&self, parts: &[Range<u64>]) -> Vec<u64> {
         self.recent.epochs(parts)
+    }
+
+    /// Has [`Self::epochs_of`] leave out the work up to `epoch` that was only a precaution.
+    pub(crate) fn give_up_on(&mut self, epoch: u64) {
+        self.recent.give_up_on(epoch);
     }
 
     /// The live blocks, in address order.

@@ -103,6 +103,17 @@ impl Lanes {
         is_due
     }
 
+    /// The possible users of freed blocks, but for the stream of `asker` in its own lane.
+    pub(crate) fn possible_users(&self, asker: Option<&Arc<Lane>>) -> Vec<Work> {
+        let mut all = Vec::new();
+        for lane in self.all().iter() {
+            let (state, is_asker) = (lane.lock(), asker.is_some_and(|one| Arc::ptr_eq(one, lane)));
+            let possible = state.possible_users().into_iter();
+            all.extend(possible.filter(|work| !(is_asker && state.is_for(work.stream()))));
+        }
+        Work::merge(&all)
+    }
+
     /// Has each lane's next free do its chores.
     pub(crate) fn request_chores(&self) {
         for lane in self.all().iter() {

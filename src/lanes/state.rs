@@ -19,6 +19,8 @@ pub(crate) struct LaneState {
     until_chores: u64,
     /// The latest epoch of any free block.
     latest_free: u64,
+    /// The latest that a free block has only because the stream was its possible user.
+    possible_use: u64,
     waiting: Vec<Waiting>,
     /// Live blocks that other streams have borrowed, by address.
     loans: BTreeMap<u64, Loan>,
@@ -67,6 +69,7 @@ impl LaneState {
             counters: Counters::default(),
             until_chores: 0,
             latest_free: 0,
+            possible_use: 0,
             waiting: Vec::new(),
             loans: BTreeMap::new(),
             block_ids: BTreeMap::new(),
@@ -90,7 +93,7 @@ impl LaneState {
         let is_abandoned = self.stream.is_over();
         if is_abandoned {
             self.stream = Arc::clone(stream);
-            (self.latest_free, self.until_chores) = (0, 0);
+            (self.latest_free, self.possible_use, self.until_chores) = (0, 0, 0);
             self.heap.clear_epochs();
         }
         is_abandoned
@@ -356,13 +359,21 @@ impl LaneState {
             true => self.epoch_of(work),
             false => self.stream.epoch(),
         };
-        let epoch = waiting.work().map(epoch).max().unwrap_or(0);
+        let latest = |all: &[Work]| all.iter().map(epoch).max().unwrap_or(0);
+        let (sure, possible) = (latest(&waiting.users), latest(&waiting.possible_users));
+        if possible > sure {
+            self.possible_use = self.possible_use.max(possible);
+        }
+        let epoch = sure.max(possible);
         self.latest_free = self.latest_free.max(epoch);
-        self.heap.release(waiting.block, epoch);
+        self.heap.release_cautiously(waiting.block, epoch, sure);
     }
 
-    pub(crate) fn possible_users(&self) -> Vec<Work> {
-        Work::merge(self.waiting.iter().flat_map(|one| &one.possible_users))
+    /// Also of the blocks that the lane's stream has taken back, and may never have used.
+    pub(super) fn possible_users(&self) -> Vec<Work> {
+        let own = Some(Work::new(&self.stream, self.possible_use)).filter(|own| !own.is_finished());
+        let others = self.waiting.iter().flat_map(|one| &one.possible_users);
+        Work::merge(others.chain(&own))
     }
 
     /// Has the blocks wait only for the streams that freed them, as the driver's would, and no
@@ -370,6 +381,12 @@ impl LaneState {
     pub(crate) fn give_up_on(&mut self, stuck: &[Work]) {
         for waiting in &mut self.waiting {
             (waiting.possible_users).retain(|work| !stuck.iter().any(|one| one.covers(work)));
+        }
+        if let Some(own) = stuck.iter().find(|work| work.is_on(&self.stream)) {
+            self.heap.give_up_on(own.epoch());
+            if self.possible_use <= own.epoch() {
+                self.possible_use = 0;
+            }
         }
         self.reclaim_finished();
     }
