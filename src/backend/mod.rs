@@ -57,6 +57,11 @@ pub(crate) trait Backend: Send + Sync {
     fn empty_other_caches(&self) -> Outcome<u64> {
         Err(Status::NOT_SUPPORTED)
     }
+
+    /// Whether [`Memory::release_behind`] works: the pages are blocks of the driver's own pool.
+    fn can_release_behind(&self) -> bool {
+        false
+    }
 }
 
 /// The costly calls. One that fails has changed nothing.
@@ -68,6 +73,11 @@ pub(crate) trait Memory {
 
     /// No queued work may use the page. Its memory returns with its last mapping.
     fn release(&self, page: Handle, size: u64) -> Outcome;
+
+    /// Like [`Self::release`], for a page that the queued work of the caller's `stream` may use.
+    fn release_behind(&self, _page: Handle, _stream: usize) -> Outcome {
+        Err(Status::NOT_SUPPORTED)
+    }
 
     /// `range` must be unmapped, and as long as the page.
     fn map(&self, page: Handle, range: Range<u64>) -> Outcome;

@@ -95,8 +95,9 @@ impl Miss<'_> {
         found(lanes.borrow(lane, request, true))?;
         drop(gatherer);
 
-        // 8. Release every idle page, at last behind a wait on the host, and climb again.
+        // 8. Release idle pages: for the driver to use if it can, or else to climb again.
         self.drivers_pools(wait, Supply::idle_bytes)?;
+        self.own_pages_through_the_driver(wait)?;
         self.trim_or_give_up(wait)
     }
 
@@ -159,6 +160,20 @@ impl Miss<'_> {
         let room = || supply.available_with(supply.free_bytes().unwrap_or(0), can_go_back(supply));
         if may_help && queued > 0 && size <= queued + room() {
             self.without_waiting(&mut Gatherer::new(self.card, self.lane))?;
+            return LEFT_TO_DRIVER;
+        }
+        Continue(())
+    }
+
+    /// Pages that cannot be moved can be joined only by the driver, which needs no wait for that.
+    fn own_pages_through_the_driver(&self, wait: Option<Wait>) -> Rung {
+        let (supply, lane) = (&self.card.supply, self.lane);
+        let may_help = wait.is_some_and(Wait::is_long)
+            && supply.pages().backend().can_release_behind()
+            && lane.pool().limit() == u64::MAX
+            && lane.stream().is_real();
+        let room = || supply.available_with(supply.free_bytes().unwrap_or(0), lane.cached());
+        if may_help && self.request.size() <= room() && supply.hand_back(lane).is_ok() {
             return LEFT_TO_DRIVER;
         }
         Continue(())

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use super::Mapper;
 use super::idle::{Claim, IdlePages};
 use super::table::{Addresses, Call};
-use crate::backend::Outcome;
+use crate::backend::{Outcome, Status};
 use crate::books::{Entry, Pool};
-use crate::order::Work;
+use crate::lanes::Lane;
+use crate::order::{Timeline, Work};
 use crate::safeguard::Safeguard;
 
 impl Mapper<'_> {
@@ -27,6 +28,13 @@ impl Mapper<'_> {
         }
         self.lanes.prune();
         Ok(())
+    }
+
+    /// Releases pages of `lane` behind the work of its stream. The backend must be able to.
+    pub(crate) fn release_in_order(&mut self, idle: IdlePages<'_>, lane: &Lane) -> Outcome {
+        let all = Vec::from_iter(0..idle.list().len());
+        (idle.claim(&all).into_iter()).for_each(|page| self.discard(page));
+        self.collect_garbage_behind(Some(&lane.stream()))
     }
 
     /// Releases pages that are in no lane and that no work uses, and keeps their addresses.
@@ -77,18 +85,28 @@ impl Mapper<'_> {
 
     /// Unmaps and releases what no work can use any more. What fails stays for next time.
     pub(crate) fn collect_garbage(&mut self) -> Outcome {
+        self.collect_garbage_behind(None)
+    }
+
+    /// The same, and the pages that only `stream` may still use are released in its order.
+    fn collect_garbage_behind(&mut self, stream: Option<&Arc<Timeline>>) -> Outcome {
         self.garbage_users().iter().for_each(|work| _ = work.poll());
         let (memory, mut result) = (self.memory.get()?, Ok(()));
         self.table.clear_garbage(|garbage| {
-            let is_in_use = (garbage.last_use.as_ref()).is_some_and(|work| !work.is_finished());
-            if is_in_use && Safeguard::FenceBeforeUnmappingAlias.is_on() {
-                return false;
-            }
-            let outcome = match garbage.call {
-                Call::Unmap(ref range, _) => memory.unmap(range.clone()).map(|()| None),
-                Call::Release(page, bytes) => {
-                    (memory.release(page, bytes)).map(|()| Some(Entry::PageReleased { bytes }))
+            let user = garbage.last_use.as_ref().filter(|work| !work.is_finished());
+            let user = user.filter(|_| Safeguard::FenceBeforeUnmappingAlias.is_on());
+            let released = |bytes| move |()| Some(Entry::PageReleased { bytes });
+            let outcome = match (&garbage.call, user, stream) {
+                (Call::Unmap(range, _), None, _) => memory.unmap(range.clone()).map(|()| None),
+                (&Call::Release(page, bytes), None, _) => {
+                    memory.release(page, bytes).map(released(bytes))
                 }
+                (&Call::Release(page, bytes), Some(user), Some(stream)) if user.is_on(stream) => {
+                    let handle = stream.handle().ok_or(Status::NOT_SUPPORTED);
+                    let outcome = handle.and_then(|handle| memory.release_behind(page, handle));
+                    outcome.map(released(bytes))
+                }
+                _ => return false,
             };
             let entries = [Some(Entry::DriverCalls(1)), outcome.unwrap_or(None)];
             (self.lanes).record(&garbage.pool, entries.into_iter().flatten());

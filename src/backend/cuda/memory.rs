@@ -149,6 +149,10 @@ impl Backend for CudaBackend {
         Ok(Box::new(self.bind()?))
     }
 
+    fn can_release_behind(&self) -> bool {
+        !self.properties.can_map()
+    }
+
     fn empty_other_caches(&self) -> Outcome<u64> {
         let _bound = self.bind()?;
         pools::trim_all(self.driver, self.device)?;
@@ -309,6 +313,11 @@ impl Memory for Bound<'_> {
                 self.in_drivers_pool(|_, stream| self.driver().cuMemFreeAsync(page, stream))
             }
         }
+    }
+
+    fn release_behind(&self, Handle(page): Handle, stream: usize) -> Outcome {
+        // SAFETY: the page is ours, from the driver's pool, and only that stream may still use it.
+        unsafe { self.driver().cuMemFreeAsync(page, stream) }
     }
 
     fn map(&self, Handle(page): Handle, range: Range<u64>) -> Outcome {

@@ -45,9 +45,8 @@ impl Supply {
     pub(in crate::card) fn spare_the_headroom(&self, size: u64) {
         let all = self.lanes.breakdown(None);
         if all.idle < size && size <= all.idle + all.waiting {
-            let lanes = self.lanes.all();
-            let users = Vec::from_iter(lanes.iter().flat_map(|lane| lane.lock().possible_users()));
-            for work in Work::merge(&users).into_iter().filter(is_worth_waiting_for) {
+            let users = self.lanes.possible_users(None);
+            for work in users.into_iter().filter(is_worth_waiting_for) {
                 if !work.stream().is_stuck() && work.wait_while_progressing(BRIEF_WAIT).is_err() {
                     work.note_stuck();
                 }
@@ -58,13 +57,8 @@ impl Supply {
     /// Waits for the possible users of waiting blocks, or gives them up, so that there is all the
     /// memory that the driver's pool would have. The `asker` need not wait for its own stream.
     pub(in crate::card) fn settle_possible_users(&self, asker: Option<&Arc<Lane>>) {
-        let (lanes, mut all) = (self.lanes.all(), Vec::new());
-        for lane in lanes.iter() {
-            let (state, is_asker) = (lane.lock(), asker.is_some_and(|one| Arc::ptr_eq(one, lane)));
-            let possible = state.possible_users().into_iter();
-            all.extend(possible.filter(|work| !(is_asker && state.is_for(work.stream()))));
-        }
-        let (mut waiter, mut all) = (Waiter::new(Wait::WhileProgressing), Work::merge(&all));
+        let mut all = self.lanes.possible_users(asker);
+        let mut waiter = Waiter::new(Wait::WhileProgressing);
         // So that later frees are not given up with these.
         all.iter()
             .for_each(|work| _ = Work::end_epoch(work.stream()));
@@ -72,13 +66,20 @@ impl Supply {
         all.retain(|work| {
             !is_worth_waiting_for(work) || waiter.wait_through_captures(work).is_ok()
         });
-        lanes.iter().for_each(|lane| lane.lock().give_up_on(&all));
+        (self.lanes.all().iter()).for_each(|lane| lane.lock().give_up_on(&all));
     }
 
     /// Gives up all idle pages and all aliases, so that they can be made anew as `pool` needs them.
     pub(in crate::card) fn start_afresh(&self, pool: &Arc<Pool>, wait: Wait) {
         self.mapper().discard_aliases(pool);
         self.give_way(0, wait);
+    }
+
+    /// Releases the idle pages of `lane` in the order of its stream, which is the caller's.
+    pub(in crate::card) fn hand_back(&self, lane: &Arc<Lane>) -> Outcome {
+        let (mut mapper, mut idle) = (self.mapper(), IdlePages::new(Offer::ALL));
+        idle.include(&mapper, lane, lane.lock(), u64::MAX);
+        mapper.release_in_order(idle, lane)
     }
 
     /// Counts `bytes` that are about to be asked of the driver, if the limit can be made to allow

@@ -483,3 +483,35 @@ fn a_block_that_the_driver_would_call_free_serves_before_the_headroom_is_used() 
         assert!(rig.sim.used_bytes(0) <= GIB - 64 * MIB);
     });
 }
+
+#[test]
+fn a_stuck_stream_does_not_keep_what_it_took_back_and_did_not_use() {
+    run(card(GIB).contents(false), |rig| {
+        let (owner, other) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(owner, 300 * MIB);
+        rig.cuda.synchronize(owner).unwrap();
+        rig.step(other, 400 * MIB);
+        let _kernel = rig.sim.hold(owner, &[]).unwrap();
+        rig.cuda.free(block).unwrap();
+        // Too large for the freed block, so it takes the other stream's pages.
+        rig.allocate_on(owner, 400 * MIB);
+        rig.step(other, MOST);
+    });
+}
+
+#[test]
+fn without_virtual_memory_a_stuck_stream_can_join_its_own_pages_to_the_rest() {
+    let board = card(GIB).quirk(Quirk::NoVirtualMemory);
+    run(board.contents(false), |rig| {
+        let stream = rig.stream();
+        let block = rig.allocate_on(stream, 300 * MIB);
+        let kernel = rig.sim.hold(stream, &[block]).unwrap();
+        rig.cuda.free_async(block, stream).unwrap();
+        let whole = rig.allocate_on(stream, 900 * MIB);
+        assert_eq!(rig.sim.blocked_threads(), 0);
+        rig.cuda.free_async(whole, stream).unwrap();
+        kernel.release();
+        rig.cuda.synchronize(stream).unwrap();
+        rig.step(stream, 900 * MIB);
+    });
+}
