@@ -10,30 +10,32 @@ const MAX_CHUNK: usize = 128;
 
 pub(crate) type Entry<T> = (Range<u64>, T);
 
+#[derive(Clone)]
 pub(crate) struct RangeMap<T> {
     /// None is empty.
     chunks: Vec<Vec<Entry<T>>>,
     /// Where each chunk but the first begins, or an address between it and the one before.
     bounds: Vec<u64>,
-    len: usize,
 }
 
 impl<T> Default for RangeMap<T> {
     fn default() -> Self {
-        let (chunks, bounds, len) = Default::default();
+        Self::from_iter([])
+    }
+}
+
+impl<T> FromIterator<Entry<T>> for RangeMap<T> {
+    fn from_iter<I: IntoIterator<Item = Entry<T>>>(entries: I) -> Self {
+        let mut entries = Vec::from_iter(entries);
+        entries.sort_unstable_by_key(|(range, _)| range.start);
         Self {
-            chunks,
-            bounds,
-            len,
+            chunks: Vec::from_iter((!entries.is_empty()).then_some(entries)),
+            bounds: Vec::new(),
         }
     }
 }
 
 impl<T> RangeMap<T> {
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Entry<T>> {
         self.chunks.iter().flatten()
     }
@@ -50,10 +52,11 @@ impl<T> RangeMap<T> {
         let above =
             (self.chunks[chunk..].iter()).map(move |all| &all[std::mem::take(&mut index)..]);
         above.filter(|run| !run.is_empty()).map_while(move |run| {
-            let count = run
-                .iter()
-                .take_while(|(one, _)| one.end <= range.end)
-                .count();
+            let is_inside = |entry: &&Entry<T>| entry.0.end <= range.end;
+            let count = match run.last().filter(is_inside) {
+                Some(_) => run.len(),
+                None => run.iter().take_while(is_inside).count(),
+            };
             (count > 0).then(|| &run[..count])
         })
     }
@@ -71,13 +74,16 @@ impl<T> RangeMap<T> {
         range.contains(&address).then_some(value)
     }
 
+    /// It replaces an entry that has the same start.
     pub(crate) fn insert(&mut self, range: Range<u64>, value: T) {
         let (chunk, index) = self.position(range.start);
         if self.chunks.is_empty() {
             self.chunks.push(Vec::new());
         }
-        self.chunks[chunk].insert(index, (range, value));
-        self.len += 1;
+        match self.chunks[chunk].get_mut(index) {
+            Some(entry) if entry.0.start == range.start => return *entry = (range, value),
+            _ => self.chunks[chunk].insert(index, (range, value)),
+        }
         if self.chunks[chunk].len() > MAX_CHUNK {
             let upper = self.chunks[chunk].split_off(MAX_CHUNK / 2);
             self.bounds.insert(chunk, upper[0].0.start);
@@ -90,7 +96,6 @@ impl<T> RangeMap<T> {
         let entries = self.chunks.get_mut(chunk)?;
         (entries.get(index)?.0.start == start).then_some(())?;
         let entry = entries.remove(index);
-        self.len -= 1;
         if entries.is_empty() {
             self.chunks.remove(chunk);
             if !self.bounds.is_empty() {
@@ -130,7 +135,8 @@ mod tests {
             let start = random.u64(..600) * 10;
             if step % 8000 >= 2000 {
                 assert_eq!(map.remove(start).is_some(), starts.remove(&start));
-            } else if starts.insert(start) {
+            } else {
+                starts.insert(start);
                 map.insert(start..start + 8, start);
             }
             let from = random.u64(..6000);
@@ -145,7 +151,7 @@ mod tests {
                     .eq(inside)
             );
             let around = starts.get(&(from / 10 * 10)).filter(|_| from % 10 < 8);
-            assert_eq!((map.get(from), map.len()), (around, starts.len()));
+            assert_eq!((map.get(from), map.iter().count()), (around, starts.len()));
         }
     }
 }

@@ -50,8 +50,8 @@ impl Heap {
         assert_eq!(found, ranges.len(), "only free memory can be withdrawn");
 
         for (id, ranges) in sources {
-            for range in ranges {
-                self.open_gap(id, range.clone());
+            for row in ranges.chunk_by(|below, above| below.end == above.start) {
+                self.open_gap(id, row[0].start..row[row.len() - 1].end);
             }
         }
     }

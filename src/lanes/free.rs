@@ -133,10 +133,10 @@ impl Lanes {
                 let heir = self.open(lane.pool(), user.stream());
                 let pages =
                     Vec::from_iter(self.owners.read().within(range.clone()).flatten().cloned());
-                for (page, _) in pages {
-                    self.clear_owner(page.clone());
-                    self.set_owner(page, &heir);
-                }
+                let pages = pages
+                    .iter()
+                    .map(|(page, _)| (lane.pool(), page.clone(), page.start));
+                self.change_owner(pages, &heir);
                 let mut state = heir.lock();
                 let epoch = state.epoch_of(&user);
                 state.add_pages(Zone::Large, range, epoch, true);

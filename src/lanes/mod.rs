@@ -141,15 +141,45 @@ impl Lanes {
     }
 
     pub(crate) fn set_owner(&self, page: Range<u64>, lane: &Arc<Lane>) {
+        self.list_again(lane);
+        self.owners.write().insert(page.clone(), Arc::clone(lane));
+        self.notify(lane.pool(), || Event::PageAdded(page));
+    }
+
+    /// Gives `pages` to `lane`. Each comes with its pool, its home and the address of its new home.
+    pub(crate) fn change_owner<'p>(
+        &self,
+        pages: impl Iterator<Item = (&'p Arc<Pool>, Range<u64>, u64)> + Clone,
+        lane: &Arc<Lane>,
+    ) {
+        let pages = pages.map(|(pool, old, new)| (pool, new..new + (old.end - old.start), old));
+        if pages.clone().next().is_none() {
+            return;
+        }
+        self.list_again(lane);
+        let mut owners = self.owners.write();
+        for (_, new, old) in pages.clone() {
+            if new != old {
+                owners.remove(old.start);
+            }
+            owners.insert(new, Arc::clone(lane));
+        }
+        drop(owners);
+        for (pool, new, old) in pages {
+            self.notify(pool, || Event::PageRemoved(old));
+            self.notify(lane.pool(), || Event::PageAdded(new));
+        }
+    }
+
+    /// For a lane that is about to get pages, and may have been [pruned](Self::prune).
+    fn list_again(&self, lane: &Arc<Lane>) {
         let is_listed = |list: &[Arc<Lane>]| list.iter().any(|one| Arc::ptr_eq(one, lane));
-        // Pages arrive one at a time, so nobody else lists the lane meanwhile.
+        // One thread at a time brings pages, so nobody else lists the lane meanwhile.
         if !is_listed(&self.list.read()) {
             let mut list = self.list.write();
             *list = list.iter().chain([lane]).cloned().collect();
             lane.lock().request_chores(0);
         }
-        self.owners.write().insert(page.clone(), Arc::clone(lane));
-        self.notify(lane.pool(), || Event::PageAdded(page));
     }
 
     pub(crate) fn clear_owner(&self, page: Range<u64>) {

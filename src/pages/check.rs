@@ -12,7 +12,8 @@ impl Mapper<'_> {
     pub(crate) fn check(&self) {
         self.check_addresses();
         let (owners, lanes) = (self.lanes.pages(), self.lanes.all());
-        let homes: Vec<_> = self.table.homes().map(|(home, _)| home).collect();
+        let mut homes: Vec<_> = self.table.homes().map(|(home, _)| home).collect();
+        homes.sort_unstable_by_key(|home| home.start);
         let owned: Vec<_> = owners.iter().map(|(home, _)| home.clone()).collect();
         assert_eq!(homes, owned, "every page has one lane");
 
@@ -46,7 +47,11 @@ impl Mapper<'_> {
 
     fn check_addresses(&self) {
         let expected: usize = self.table.homes().map(|(_, aliases)| 1 + aliases).sum();
-        assert_eq!(self.table.mappings().len(), expected, "homes and aliases");
+        assert_eq!(
+            self.table.mappings().iter().count(),
+            expected,
+            "homes and aliases"
+        );
         let mappings = self.table.mappings().iter();
         let mut mapped: Vec<_> = mappings.map(|(range, _)| range.clone()).collect();
         assert!(mapped.is_sorted_by_key(|range| range.start));

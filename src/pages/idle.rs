@@ -21,6 +21,7 @@ pub(crate) struct IdlePages<'a> {
 /// An idle page that is in no lane's heap for the moment.
 pub(super) struct Claim {
     pub(super) home: Range<u64>,
+    pub(super) number: usize,
     pub(super) lane: Arc<Lane>,
     pub(super) zone: Zone,
     /// The work that may still use it.
@@ -29,7 +30,7 @@ pub(super) struct Claim {
 
 impl<'a> IdlePages<'a> {
     pub(crate) fn new(offer: Offer) -> Self {
-        let (lanes, pages) = Default::default();
+        let (lanes, pages) = (Vec::new(), Vec::with_capacity(SAMPLED_BLOCKS));
         Self {
             offer,
             lanes,
@@ -60,7 +61,7 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
-    /// The pages of `lane`, and its [free edges](crate::policy::Spot) in `zone`, in address order.
+    /// The pages of `lane`, and its [free edges](crate::policy::View::free_edges) in `zone`, in address order.
     pub(crate) fn of_lane(
         mapper: &Mapper<'_>,
         lane: &'a Arc<Lane>,
@@ -100,15 +101,10 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
-    /// The pages of `lane` that a loop has moved away from their origins.
-    pub(super) fn displaced(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
-        let (mut idle, state) = (Self::new(Offer::ALL), lane.lock());
-        for block in state.heap().free_blocks(mapper.pages.properties().granule) {
-            if let Some(range) = mapper.table.displaced_within(block.range.clone()) {
-                idle.add(mapper, 0, &FreeBlock { range, ..block });
-            }
-        }
-        idle.lanes.push((lane, state));
+    /// All those of `lane`.
+    pub(super) fn within(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
+        let mut idle = Self::new(Offer::ALL);
+        idle.include(mapper, lane, lane.lock(), u64::MAX);
         idle
     }
 
@@ -236,6 +232,7 @@ impl<'a> IdlePages<'a> {
             let (lane, state) = &self.lanes[page.lane as usize];
             Claim {
                 home: page.home.clone(),
+                number: page.number,
                 lane: Arc::clone(lane),
                 zone: page.zone,
                 last_use: Work::new(state.stream(), page.epoch),

@@ -93,10 +93,15 @@ impl Mapper<'_> {
         self.memory.get()
     }
 
-    pub(crate) fn view<'a>(&'a self, idle: &'a [IdlePage], free_edges: &[Range<u64>]) -> View<'a> {
+    pub(crate) fn view<'a>(
+        &'a self,
+        idle: &'a [IdlePage],
+        free_edges: &'a [Range<u64>],
+    ) -> View<'a> {
         View {
             idle,
-            spots: self.table.spots(idle, free_edges),
+            mappings: self.table.mappings_of(idle),
+            free_edges,
             holes: self.table.holes(),
             granule: self.pages.properties().granule,
         }

@@ -1,6 +1,5 @@
 //! Which pages a card has, and where each is mapped.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,16 +7,14 @@ use crate::backend::{Handle, Properties};
 use crate::books::Pool;
 use crate::order::Work;
 use crate::policy::tuning::{MAX_ALIASES, MAX_LOOP_ALIASES, SORT_COST};
-use crate::policy::{History, Holes, IdlePage, Spot};
+use crate::policy::{History, Holes, IdlePage, Mappings};
 use crate::range_map::RangeMap;
 
 pub(super) struct PageTable {
-    /// By home.
-    pages: BTreeMap<u64, Page>,
+    /// By number. A number is used again once its page has gone.
+    pages: Vec<Option<Page>>,
     /// Every home and alias, with the number of its page.
     mappings: RangeMap<usize>,
-    /// By a page's home, the one that it has left for a block of a loop, and returns to once it is idle.
-    origins: BTreeMap<u64, u64>,
     spare_numbers: Vec<usize>,
     holes: Holes,
     garbage: Vec<Garbage>,
@@ -28,11 +25,12 @@ pub(super) struct PageTable {
 
 struct Page {
     handle: Handle,
+    home: u64,
     size: u64,
     /// Their addresses, oldest first, each with the work that may still use the page there.
     aliases: Vec<(u64, Work)>,
-    /// Small, and unique among the card's pages.
-    number: usize,
+    /// The alias that it has left for a block of a loop, and returns to once it is idle.
+    origin: Option<u64>,
 }
 
 /// A driver call that is still to be made. It stays on the list until it has succeeded.
@@ -61,9 +59,8 @@ pub(super) enum Addresses {
 impl PageTable {
     pub(super) fn new(properties: &Properties) -> Self {
         Self {
-            pages: BTreeMap::new(),
+            pages: Vec::new(),
             mappings: RangeMap::default(),
-            origins: BTreeMap::new(),
             spare_numbers: Vec::new(),
             holes: Holes::new(properties.addresses.clone(), properties.granule),
             garbage: Vec::new(),
@@ -78,58 +75,31 @@ impl PageTable {
         &self.mappings
     }
 
-    /// The `free_edges`, which are in address order, and every place where an idle page is mapped.
-    pub(super) fn spots(&self, idle: &[IdlePage], free_edges: &[Range<u64>]) -> Vec<Spot> {
-        let mut free_edges = free_edges.iter().cloned().map(Spot::free_edge).peekable();
-        if idle.len() * SORT_COST < self.pages.len() {
-            let mut spots = Vec::from_iter(free_edges);
-            for (page, index) in idle.iter().zip(0..) {
-                let aliases = self.pages[&page.home.start].aliases.iter();
-                let starts = aliases.map(|&(alias, _)| alias).chain([page.home.start]);
-                spots.extend(starts.map(|start| Spot::page(start..start + page.size(), index)));
-            }
-            spots.sort_unstable_by_key(Spot::order);
-            return spots;
+    pub(super) fn mappings_of(&self, idle: &[IdlePage]) -> Mappings<'_> {
+        if idle.len() * SORT_COST >= self.pages.len() - self.spare_numbers.len() {
+            return Mappings::among(&self.mappings, self.pages.len(), idle);
         }
-        let mut indices = vec![None; self.pages.len() + self.spare_numbers.len()];
-        for (page, index) in idle.iter().zip(0..) {
-            indices[page.number] = Some(index);
-        }
-        let mut spots = Vec::with_capacity(free_edges.len() + self.mappings.len());
-        self.mappings.iter().for_each(|(range, number)| {
-            if let Some(index) = indices[*number] {
-                while let Some(below) = free_edges.next_if(|edge| edge.order().0 <= range.start) {
-                    spots.push(below);
-                }
-                spots.push(Spot::page(range.clone(), index));
-            }
+        let own = idle.iter().enumerate().flat_map(|(index, idle)| {
+            let page = self.page(idle.number);
+            let starts = page.aliases.iter().map(|&(alias, _)| alias);
+            (starts.chain([page.home])).map(move |start| (start..start + page.size, index))
         });
-        spots.extend(free_edges);
-        spots
+        Mappings::only(own.collect(), idle.len())
     }
 
-    /// The home of every page, in address order, with the number of its aliases.
+    /// The home of every page, with the number of its aliases.
     pub(super) fn homes(&self) -> impl Iterator<Item = (Range<u64>, usize)> {
-        (self.pages.iter()).map(|(&home, page)| (home..home + page.size, page.aliases.len()))
+        let pages = self.pages.iter().flatten();
+        pages.map(|page| (page.home..page.home + page.size, page.aliases.len()))
     }
 
-    /// Where the page at `home` is to return to, if it is still mapped there.
-    pub(super) fn origin(&self, home: u64) -> Option<u64> {
-        let origin = *self.origins.get(&home)?;
-        let mut aliases = self.pages[&home].aliases.iter();
-        aliases.any(|&(alias, _)| alias == origin).then_some(origin)
-    }
-
-    /// The part of `range` from the first page that has an origin to the last, if there is any.
-    pub(super) fn displaced_within(&self, range: Range<u64>) -> Option<Range<u64>> {
-        let mut homes = self.origins.range(range.clone()).map(|(&home, _)| home);
-        let first = homes.next()?;
-        let last = homes.next_back().unwrap_or(first);
-        Some(first..range.end.min(last + self.pages[&last].size))
+    /// Where the page with this number is to return to.
+    pub(super) fn origin(&self, number: usize) -> Option<u64> {
+        self.page(number).origin
     }
 
     pub(super) fn handle(&self, home: u64) -> Handle {
-        self.pages[&home].handle
+        self.page(self.number_at(home)).handle
     }
 
     pub(super) fn holes(&self) -> &Holes {
@@ -169,47 +139,50 @@ impl PageTable {
     }
 
     pub(super) fn insert(&mut self, home: Range<u64>, handle: Handle) {
-        let number = self.spare_numbers.pop().unwrap_or(self.pages.len());
-        let page = Page {
+        let number = self.spare_numbers.pop().unwrap_or_else(|| {
+            self.pages.push(None);
+            self.pages.len() - 1
+        });
+        self.pages[number] = Some(Page {
             handle,
+            home: home.start,
             size: home.end - home.start,
             aliases: Vec::new(),
-            number,
-        };
-        self.pages.insert(home.start, page);
+            origin: None,
+        });
         self.mappings.insert(home, number);
     }
 
-    /// Makes `new`, where the page is mapped already, its home, and `old` an alias.
-    pub(super) fn rehome(&mut self, old: u64, new: u64, last_use: Work, pool: &Arc<Pool>) {
-        let mut page = self.pages.remove(&old).expect("a page's home");
-        match page.aliases.iter().position(|&(alias, _)| alias == new) {
+    /// Makes `new`, where the page with this number is mapped already, its home, and the old one an alias.
+    pub(super) fn rehome(&mut self, number: usize, new: u64, last_use: Work, pool: &Arc<Pool>) {
+        let mut page = self.pages[number].take().expect("a page's number");
+        match page.aliases.iter().rposition(|&(alias, _)| alias == new) {
             Some(revived) => drop(page.aliases.remove(revived)),
-            None => self.mappings.insert(new..new + page.size, page.number),
+            None => self.mappings.insert(new..new + page.size, number),
         }
+        let old = std::mem::replace(&mut page.home, new);
         page.aliases.push((old, last_use));
-        let origin = self.origins.remove(&old).unwrap_or(old);
-        let origin = (self.history.is_unsettled() && origin != new).then_some(origin);
-        self.origins.extend(origin.map(|origin| (new, origin)));
+        let must_return = self.history.is_unsettled() && self.has_aliases;
+        page.origin = (page.origin.or(Some(old))).filter(|&origin| must_return && origin != new);
         let most = if self.history.is_looping() {
             MAX_LOOP_ALIASES
         } else {
             MAX_ALIASES
         };
         while page.aliases.len() > most * usize::from(self.has_aliases) {
-            let oldest = (page.aliases.iter()).position(|&(alias, _)| Some(alias) != origin);
-            let (oldest, last_use) = page.aliases.remove(oldest.unwrap_or(0));
+            let is_oldest_needed = page.origin == Some(page.aliases[0].0);
+            let (oldest, last_use) = page.aliases.remove(usize::from(is_oldest_needed));
             self.discard_mapping(oldest, Addresses::Common, Some(last_use), pool);
         }
-        self.pages.insert(new, page);
+        self.pages[number] = Some(page);
     }
 
     /// Makes garbage of every alias, to win back addresses.
     pub(super) fn discard_aliases(&mut self, pool: &Arc<Pool>) {
-        let aliases = self
-            .pages
-            .values_mut()
-            .flat_map(|page| page.aliases.drain(..));
+        let aliases = self.pages.iter_mut().flatten().flat_map(|page| {
+            page.origin = None;
+            page.aliases.drain(..)
+        });
         for (alias, last_use) in aliases.collect::<Vec<_>>() {
             self.discard_mapping(alias, Addresses::Common, Some(last_use), pool);
         }
@@ -224,9 +197,9 @@ impl PageTable {
         last_use: Option<Work>,
         pool: &Arc<Pool>,
     ) {
-        let page = self.pages.remove(&home).expect("a page's home");
-        self.origins.remove(&home);
-        self.spare_numbers.push(page.number);
+        let number = self.number_at(home);
+        let page = self.pages[number].take().expect("a page's number");
+        self.spare_numbers.push(number);
         for (alias, _) in page.aliases {
             self.discard_mapping(alias, Addresses::Common, last_use.clone(), pool);
         }
@@ -252,6 +225,14 @@ impl PageTable {
                 *addresses = Addresses::Common;
             }
         }
+    }
+
+    fn page(&self, number: usize) -> &Page {
+        self.pages[number].as_ref().expect("a page's number")
+    }
+
+    fn number_at(&self, home: u64) -> usize {
+        *self.mappings.get(home).expect("a page's home")
     }
 
     fn discard_mapping(

@@ -107,12 +107,8 @@ impl Mapper<'_> {
             }
         };
 
-        let reused = transfer.reused.into_iter();
-        let mut homes: Vec<_> = reused
-            .map(|(page, home)| self.adopt(page, home, lane))
-            .collect();
+        let homes = self.adopt(transfer.reused, lane);
         (created.iter()).for_each(|home| lanes.set_owner(home.clone(), lane));
-        homes.extend(created);
         lanes.record(
             lane.pool(),
             [Entry::PagesMoved(transfer.moved.len() as u64)],
@@ -124,7 +120,8 @@ impl Mapper<'_> {
         };
         let epoch = users.iter().map(last_use).max().unwrap_or(0);
         let mut state = lane.lock();
-        if let (Some(first), Some(last)) = (homes.first(), homes.last()) {
+        let all = || homes.iter().chain(&created);
+        if let (Some(first), Some(last)) = (all().next(), all().next_back()) {
             state.add_pages(zone, first.start..last.end, epoch, can_map);
         }
         Ok(state)
@@ -133,34 +130,47 @@ impl Mapper<'_> {
     /// Returns the idle pages of `lane` that a loop has moved to where they came from. Each round
     /// then starts from the same layout, makes the same moves, and finds them mapped already.
     pub(crate) fn return_to_origins(&mut self, lane: &Arc<Lane>) {
-        let idle = IdlePages::displaced(self, lane);
+        let idle = IdlePages::within(self, lane);
         let pages = idle.list().iter().enumerate();
         let (chosen, origins): (Vec<_>, Vec<_>) = pages
-            .filter_map(|(index, page)| Some((index, self.table.origin(page.home.start)?)))
+            .filter_map(|(index, page)| Some((index, self.table.origin(page.number)?)))
             .unzip();
-        for (claim, origin) in idle.claim(&chosen).into_iter().zip(origins) {
-            let (zone, last_use) = (claim.zone, claim.last_use.clone());
-            let home = self.adopt(claim, origin, lane);
-            let mut state = lane.lock();
+        let mut pages = Vec::from_iter(idle.claim(&chosen).into_iter().zip(origins));
+        pages.sort_unstable_by_key(|&(_, origin)| origin);
+        let is_continued = |(low, start): &(Claim, u64), (high, next): &(Claim, u64)| {
+            start + low.size() == *next
+                && (low.zone, low.last_use.epoch()) == (high.zone, high.last_use.epoch())
+        };
+        let rows = pages.chunk_by(is_continued).map(|row| {
+            let (first, start) = &row[0];
+            let end = start + row.iter().map(|(page, _)| page.size()).sum::<u64>();
+            (first.zone, *start..end, first.last_use.clone())
+        });
+        let rows = Vec::from_iter(rows);
+        self.adopt(pages, lane);
+        let mut state = lane.lock();
+        for (zone, range, last_use) in rows {
             let epoch = state.epoch_of(&last_use);
-            state.add_pages(zone, home, epoch, true);
+            state.add_pages(zone, range, epoch, true);
         }
     }
 
-    /// Records that `lane` now has the page at `address`, where it is mapped. Returns its new home.
-    fn adopt(&mut self, page: Claim, address: u64, lane: &Arc<Lane>) -> Range<u64> {
-        let (size, pool) = (page.size(), lane.pool());
-        let home = address..address + size;
-        if !page.lane.is_in(pool) {
-            (self.lanes).with_ledger(|ledger, _| ledger.transfer(page.lane.pool(), pool, size));
-        }
-        if home != page.home {
-            (self.table).rehome(page.home.start, address, page.last_use, pool);
-        }
-        if home != page.home || !Arc::ptr_eq(&page.lane, lane) {
-            self.lanes.clear_owner(page.home);
-            self.lanes.set_owner(home.clone(), lane);
-        }
-        home
+    /// Records that `lane` now has each page at an address where it is mapped. Returns their new homes.
+    fn adopt(&mut self, pages: Vec<(Claim, u64)>, lane: &Arc<Lane>) -> Vec<Range<u64>> {
+        let changes = (pages.iter())
+            .filter(|(page, address)| *address != page.home.start || !Arc::ptr_eq(&page.lane, lane))
+            .map(|(page, address)| (page.lane.pool(), page.home.clone(), *address));
+        self.lanes.change_owner(changes, lane);
+        let adopt = |(page, address): (Claim, u64)| {
+            let (size, pool) = (page.size(), lane.pool());
+            if !page.lane.is_in(pool) {
+                (self.lanes).with_ledger(|ledger, _| ledger.transfer(page.lane.pool(), pool, size));
+            }
+            if address != page.home.start {
+                self.table.rehome(page.number, address, page.last_use, pool);
+            }
+            address..address + size
+        };
+        pages.into_iter().map(adopt).collect()
     }
 }

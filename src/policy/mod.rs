@@ -21,5 +21,5 @@ pub(crate) use history::History;
 pub(crate) use holes::Holes;
 pub(crate) use planner::{Goal, Offer, PagePlan, plan};
 pub(crate) use residency::{Residency, room_for_temporaries};
-pub(crate) use view::{IdlePage, Spot, View};
+pub(crate) use view::{IdlePage, Mappings, View};
 pub(crate) use walk::Walk;

@@ -172,10 +172,10 @@ fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<PagePlan>
     // does. At addresses of its own it can then be lengthened instead of being moved again.
     let will_move = budget.is_some_and(|budget| size > budget.slack().max(OWN_PLACE_BYTES))
         && idle.iter().map(IdlePage::size).sum::<u64>() >= size / MOSTLY_MOVED_SHARE;
-    let least = if will_move {
-        size / WORTH_CONTINUING_SHARE
-    } else {
-        0
+    let least = match budget {
+        None => size,
+        Some(_) if will_move => size / WORTH_CONTINUING_SHARE,
+        Some(_) => 0,
     };
     let choose = |margin| {
         let need = Need {
@@ -183,7 +183,7 @@ fn block(view: &View<'_>, size: u64, budget: Option<Budget>) -> Option<PagePlan>
             least,
             margin,
         };
-        windows::choose_window(&view.spots, idle.len(), view.holes, need)
+        windows::choose_window(view, need)
     };
     let margin = budget.map_or(0, |_| overshoot(view));
     let window = choose(margin).or_else(|| choose(0).filter(|_| idle.is_empty()))?;
@@ -212,7 +212,7 @@ mod tests {
 
     use super::*;
     use crate::Size;
-    use crate::policy::{Holes, Situation, Spot};
+    use crate::policy::{Holes, Mappings, Situation};
 
     const MIB: u64 = 1 << 20;
 
@@ -224,11 +224,11 @@ mod tests {
             ..IdlePage::of_size(0, true)
         });
         let idle: Vec<_> = idle.collect();
-        let spots =
-            (idle.iter().zip(0..)).map(|(page, index)| Spot::page(page.home.clone(), index));
+        let mappings = idle.iter().map(|page| page.home.clone()).zip(0..);
         let view = View {
             idle: &idle,
-            spots: spots.collect(),
+            mappings: Mappings::only(mappings.collect(), idle.len()),
+            free_edges: &[],
             holes: &Holes::new(Some(100 * MIB..1000 * MIB), 2 * MIB),
             granule: 2 * MIB,
         };

@@ -1,15 +1,19 @@
 //! What the planner is shown of a card.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::holes::Holes;
 use crate::heap::Zone;
+use crate::range_map::RangeMap;
 
 pub(crate) struct View<'a> {
     /// The pages that a plan may use.
     pub(crate) idle: &'a [IdlePage],
-    /// In address order.
-    pub(crate) spots: Vec<Spot>,
+    pub(crate) mappings: Mappings<'a>,
+    /// What the lane has free on partly used pages, in address order. An empty one marks the end of
+    /// a full page that has no neighbour.
+    pub(crate) free_edges: &'a [Range<u64>],
     pub(crate) holes: &'a Holes,
     /// The sizes and addresses of pages are multiples of this.
     pub(crate) granule: u64,
@@ -48,27 +52,29 @@ impl IdlePage {
     }
 }
 
-/// Addresses that could serve at once: the home or an alias of an idle page, or what the lane has
-/// free on a partly used page. An empty one marks the end of a full page that has no neighbour.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Spot {
-    pub(super) range: Range<u64>,
-    /// An index into the idle pages.
-    pub(super) page: Option<u32>,
+/// The homes and aliases of the idle pages, perhaps among those of others.
+pub(crate) struct Mappings<'a> {
+    /// Each with a key to its page.
+    pub(super) all: Cow<'a, RangeMap<usize>>,
+    /// By key, an index into the idle pages.
+    pub(super) indices: Vec<Option<u32>>,
 }
 
-impl Spot {
-    pub(crate) fn page(range: Range<u64>, index: u32) -> Self {
-        let page = Some(index);
-        Self { range, page }
+impl<'a> Mappings<'a> {
+    /// `all` has the card's, each with its page's number, which is under `page_count`.
+    pub(crate) fn among(all: &'a RangeMap<usize>, page_count: usize, idle: &[IdlePage]) -> Self {
+        let mut indices = vec![None; page_count];
+        for (page, index) in idle.iter().zip(0..) {
+            indices[page.number] = Some(index);
+        }
+        let all = Cow::Borrowed(all);
+        Self { all, indices }
     }
 
-    pub(crate) fn free_edge(range: Range<u64>) -> Self {
-        Self { range, page: None }
-    }
-
-    /// Sorts by this.
-    pub(crate) fn order(&self) -> (u64, u64) {
-        (self.range.start, self.range.end)
+    /// `own` has only those of the `idle_count` pages, each with its page's index.
+    pub(crate) fn only(own: RangeMap<usize>, idle_count: usize) -> Self {
+        let indices = (0..idle_count as u32).map(Some).collect();
+        let all = Cow::Owned(own);
+        Self { all, indices }
     }
 }

@@ -1,14 +1,15 @@
 //! Finds addresses at which a block would need few driver calls, or none.
 //!
-//! A *window* is a row of adjacent [spots](Spot) in which no page comes twice.
+//! A *window* is a row of idle pages' mappings and of free edges, in which no page comes twice.
 //!
 //! ```text
 //!   live | free bytes | home of A | alias of C | live       a window that may be long enough
 //!   live | free bytes | home of B | unmapped ...            a window that can be lengthened
 //! ```
 
-use super::holes::Holes;
-use super::view::Spot;
+use std::ops::Range;
+
+use super::view::View;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Need {
@@ -24,7 +25,7 @@ pub(super) struct Need {
 pub(super) struct Window {
     /// The idle pages that it uses, each with its address there.
     pub(super) pages: Vec<(usize, u64)>,
-    /// Where the rest must be mapped.
+    /// Where the rest must be mapped, if there is any.
     pub(super) end: u64,
     /// How many bytes the rest has.
     pub(super) lacking: u64,
@@ -32,31 +33,22 @@ pub(super) struct Window {
 
 /// The shortest window that holds the block. Failing that, the longest that can be lengthened, or
 /// an empty one at a new place.
-pub(super) fn choose_window(
-    spots: &[Spot],
-    page_count: usize,
-    holes: &Holes,
-    Need {
-        size,
-        least,
-        margin,
-    }: Need,
-) -> Option<Window> {
-    let length = |window: &[Spot]| window[window.len() - 1].range.end - window[0].range.start;
-    let (mut whole, mut partial): (Option<&[Spot]>, Option<&[Spot]>) = (None, None);
-    for window in longest_windows(spots, page_count) {
-        let end = window[window.len() - 1].range.end;
-        if length(window) >= size {
-            if whole.is_none_or(|best| length(window) < length(best)) {
+pub(super) fn choose_window(view: &View<'_>, need: Need) -> Option<Window> {
+    let (Need { size, margin, .. }, holes) = (need, view.holes);
+    let length = |window: &Range<u64>| window.end - window.start;
+    let (mut whole, mut partial) = (None, None);
+    for_each_window(view, |window| {
+        if length(&window) >= size {
+            if (whole.as_ref()).is_none_or(|best| length(&window) < length(best)) {
                 whole = Some(window);
             }
-        } else if length(window) >= least
-            && partial.is_none_or(|best| length(window) > length(best))
-            && holes.after(end) >= size - length(window) + margin
+        } else if length(&window) >= need.least
+            && (partial.as_ref()).is_none_or(|best| length(&window) > length(best))
+            && holes.after(window.end) >= size - length(&window) + margin
         {
             partial = Some(window);
         }
-    }
+    });
 
     let Some(window) = whole.or(partial) else {
         return Some(Window {
@@ -65,62 +57,80 @@ pub(super) fn choose_window(
             lacking: size,
         });
     };
-    let block_end = window[0].range.start + size;
-    let used = &window[..window.partition_point(|spot| spot.range.start < block_end)];
-    let end = used[used.len() - 1].range.end;
+    let used = window.start..window.end.min(window.start + size);
+    let mappings = view.mappings.all.above(used.start);
+    let pages = (mappings.take_while(|(range, _)| range.start < used.end))
+        .filter_map(|(range, key)| Some((view.mappings.indices[*key]? as usize, range.start)));
     Some(Window {
-        pages: used
-            .iter()
-            .filter_map(|spot| Some((spot.page? as usize, spot.range.start)))
-            .collect(),
-        end,
-        lacking: block_end.saturating_sub(end),
+        pages: pages.collect(),
+        end: used.end,
+        lacking: size - length(&used),
     })
 }
 
-/// Every window that no further spot can be added to.
-fn longest_windows(spots: &[Spot], page_count: usize) -> impl Iterator<Item = &[Spot]> {
-    // For each page, one more than the index of its latest spot.
-    let mut seen = vec![0; page_count];
-    let mut first = 0;
-    (0..spots.len()).filter_map(move |last| {
-        if let Some(page) = spots[last].page {
-            seen[page as usize] = last + 1;
+/// Visits every window that cannot be made longer. A miss spends most of its time here.
+fn for_each_window(view: &View<'_>, mut visit: impl FnMut(Range<u64>)) {
+    const NOT_IDLE: u64 = u64::MAX;
+    // For each page, the end of its latest mapping so far.
+    let ends = (view.mappings.indices.iter()).map(|index| index.map_or(NOT_IDLE, |_| 0));
+    let (ends, mut window) = (&mut Vec::from_iter(ends)[..], 0..0);
+    let mut append = |next: &Range<u64>, earliest_start: u64| {
+        let is_adjacent = next.start == window.end;
+        if !is_adjacent || earliest_start > window.start {
+            visit(window.clone());
+            window.start = if is_adjacent {
+                earliest_start
+            } else {
+                next.start
+            };
         }
-        let next_first = match spots.get(last + 1) {
-            Some(next) if next.range.start == spots[last].range.end => next
-                .page
-                .map_or(first, |page| seen[page as usize].max(first)),
-            _ => last + 1,
-        };
-        let window = &spots[std::mem::replace(&mut first, next_first)..=last];
-        // Not if the next window contains it.
-        (window.len() > last + 1 - next_first).then_some(window)
-    })
+        window.end = next.end;
+    };
+    let mut edges = view.free_edges;
+    let all = view.mappings.all.within(0..u64::MAX);
+    for batch in all.flat_map(|run| run.chunks(u64::BITS as usize)) {
+        // A branch on each mapping could not be predicted, and would cost more than all the rest.
+        let is_idle = batch
+            .iter()
+            .map(|(_, key)| u64::from(ends[*key] != NOT_IDLE));
+        let mut idle = is_idle.rfold(0, |later, bit| later << 1 | bit);
+        while idle != 0 {
+            let (range, key) = &batch[idle.trailing_zeros() as usize];
+            while let [edge, later @ ..] = edges
+                && edge.start <= range.start
+            {
+                append(edge, 0);
+                edges = later;
+            }
+            append(range, std::mem::replace(&mut ends[*key], range.end));
+            idle &= idle - 1;
+        }
+    }
+    edges.iter().for_each(|edge| append(edge, 0));
+    visit(window);
 }
 
 #[cfg(test)]
 mod tests {
-    use std::ops::Range;
-
     use super::*;
+    use crate::policy::{Holes, Mappings};
 
-    fn choose(spots: &[(Range<u64>, Option<u32>)], hole: Range<u64>, size: u64) -> Window {
-        let spots: Vec<_> = spots
-            .iter()
-            .cloned()
-            .map(|(range, page)| Spot { range, page })
-            .collect();
-        choose_window(
-            &spots,
-            3,
-            &Holes::new(Some(hole), 10),
-            Need {
-                size,
-                ..Need::default()
-            },
-        )
-        .unwrap()
+    /// `spots` are mappings of three pages, and free edges.
+    fn choose(spots: &[(Range<u64>, Option<usize>)], hole: Range<u64>, size: u64) -> Window {
+        let pages = (spots.iter()).filter_map(|(range, page)| Some((range.clone(), (*page)?)));
+        let edges = spots.iter().filter(|(_, page)| page.is_none());
+        let view = View {
+            idle: &[],
+            mappings: Mappings::only(pages.collect(), 3),
+            free_edges: &Vec::from_iter(edges.map(|(range, _)| range.clone())),
+            holes: &Holes::new(Some(hole), 10),
+            granule: 10,
+        };
+        let need = Need {
+            size,
+            ..Need::default()
+        };
+        choose_window(&view, need).unwrap()
     }
 
     #[test]
