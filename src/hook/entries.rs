@@ -8,6 +8,7 @@ use once_cell::race::OnceBox;
 
 use super::cudart::{self, Function};
 use super::decode::{self, plain, ptsz, write_to};
+use super::lookup::look_up;
 use super::strided::{rectangle, volume};
 use crate::backend::cuda::{NamedStream, output};
 use crate::backend::{Outcome, Status};
@@ -70,6 +71,16 @@ macro_rules! __for_each_entry_point {
                 stream: usize, arguments: *const *const u64, extra: usize
             ) = decode::admit_launch(function, ptsz(stream), arguments)
                     .and_then(|()| with_room!(cuLaunchKernel_ptsz(function, a, b, c, d, e, f, g, stream, arguments, extra)));
+
+            fn cuGetProcAddress(name: *const ::std::ffi::c_char, function: *mut usize, version: i32, flags: u64) =
+                look_up(name, function, version, flags, |function, version| {
+                    original!(cuGetProcAddress(name, function, version, flags))
+                }, stand_in);
+            fn cuGetProcAddress_v2(
+                name: *const ::std::ffi::c_char, function: *mut usize, version: i32, flags: u64, found: *mut u32
+            ) = look_up(name, function, version, flags, |function, version| {
+                    original!(cuGetProcAddress_v2(name, function, version, flags, found))
+                }, stand_in);
 
             fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) =
                 write_to(address, || allocate::allocate(bytes, plain(stream)));
@@ -397,13 +408,24 @@ __for_each_entry_point!(define_functions);
 __for_each_entry_point!(define_table);
 __for_each_runtime_function!(define_functions);
 
-/// All are looked up at once, since each lookup may have to wait for the dynamic loader.
 fn original(entry: Entry) -> Outcome<usize> {
-    static ORIGINALS: OnceBox<Vec<Option<usize>>> = OnceBox::new();
     Runtime::get()?;
+    originals()[entry as usize].ok_or(Status::NOT_SUPPORTED)
+}
+
+/// The entry point for the driver's `symbol`, unless the driver lacks that.
+fn stand_in(symbol: &str) -> Option<usize> {
+    let mut pairs = entry_points().iter().zip(originals());
+    let (&(_, address), original) =
+        pairs.find(|((name, _), _)| name.to_bytes() == symbol.as_bytes())?;
+    original.map(|_| address)
+}
+
+/// All are looked up at once, since each lookup may have to wait for the dynamic loader.
+fn originals() -> &'static [Option<usize>] {
+    static ORIGINALS: OnceBox<Vec<Option<usize>>> = OnceBox::new();
     let find = |&(name, _): &EntryPoint| shim::driver_symbol(name);
-    let originals = ORIGINALS.get_or_init(|| Box::new(entry_points().iter().map(find).collect()));
-    originals[entry as usize].ok_or(Status::NOT_SUPPORTED)
+    ORIGINALS.get_or_init(|| Box::new(entry_points().iter().map(find).collect()))
 }
 
 #[inline(always)]

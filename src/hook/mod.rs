@@ -11,4 +11,5 @@ mod cudart;
 mod decode;
 pub mod entries;
 mod link;
+mod lookup;
 mod strided;

@@ -27,5 +27,9 @@ pub use device::Device;
 pub use error::Error;
 pub use tallow;
 
+// For C and C++ code in the program, which reaches the driver through the CUDA runtime.
+#[cfg(feature = "cuda")]
+tallow::link!();
+
 /// The layers of a model that may be larger than the card, from [`tallow::Device::loader`].
 pub type Layers<L> = tallow::Layers<L, Burn>;

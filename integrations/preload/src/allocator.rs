@@ -16,13 +16,8 @@ type EntryPoints = BTreeMap<&'static CStr, usize>;
 
 /// The function that serves calls of `name`: the allocator's entry point, or else the driver's.
 pub fn function(name: &CStr) -> Option<usize> {
-    entry_point(name).or_else(|| shim::driver_symbol(name))
-}
-
-/// The allocator's function `name`, unless that stands for one that the driver lacks.
-pub fn entry_point(name: &CStr) -> Option<usize> {
     let entry_points = start().unwrap_or_else(|error| settings::refuse(&error));
-    entry_points.get(name).copied()
+    (entry_points.get(name).copied()).or_else(|| shim::driver_symbol(name))
 }
 
 /// Fails if a setting cannot be kept.

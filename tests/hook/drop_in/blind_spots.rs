@@ -225,3 +225,16 @@ fn a_stream_that_is_replaced_out_of_sight_inherits_nothing() {
         assert_ne!(rig.allocate_on(stream, MIB), block);
     });
 }
+
+#[test]
+fn a_free_that_the_program_has_looked_up_takes_tallows_blocks() {
+    run(card(GIB), |rig| {
+        let free = rig.cuda.find_function(c"cuMemFreeAsync", 12000, 0).unwrap();
+        let find = |name: &_| (name == c"cuMemFreeAsync").then_some(free);
+        // SAFETY: it is the function of that name.
+        let looked_up = unsafe { rig.sim.cuda().through(find) };
+        let block = rig.allocate_on(OWN, 8 * MIB);
+        looked_up.free_async(block, OWN).unwrap();
+        assert_eq!(rig.device.stats().requested.current, 0);
+    });
+}

@@ -123,8 +123,6 @@ fn the_entry_points_are_every_form_of_the_hooked_functions() {
         .iter()
         .map(|(name, _)| name.to_str().unwrap());
     let entries = entries.filter(|name| !name.starts_with("cuda"));
-    // Only the preload library needs these two.
-    let entries = entries.chain(["cuGetProcAddress", "cuGetProcAddress_v2"]);
     let entries: BTreeSet<_> = entries.map(String::from).collect();
     let in_only_one: Vec<_> = hooked.symmetric_difference(&entries).collect();
     assert!(in_only_one.is_empty(), "{in_only_one:?}");

@@ -53,7 +53,6 @@ static void *driver;
 static int faults;
 
 static void *hook(const char *symbol) {
-    if (strstr(symbol, "cuGetProcAddress")) return dlsym(driver, symbol);
     return dlsym(dlopen("libtallow-host.so", RTLD_NOW | RTLD_NOLOAD), symbol);
 }
 

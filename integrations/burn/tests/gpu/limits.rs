@@ -127,3 +127,21 @@ fn work_is_tried_again_once_room_is_made() {
         Ok(())
     });
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn code_that_calls_the_cuda_runtime_gets_the_idle_pages() {
+    unsafe extern "C" {
+        fn cudaMalloc(address: *mut u64, bytes: usize) -> u32;
+    }
+    simulated(Settings::new().cards([GIB]), |_| {
+        let device = Device::new_cuda(0)?;
+        drop(zeros(800 * MIB, &device)?);
+        device.sync()?;
+        let mut address = 0;
+        // SAFETY: it writes only to `address`.
+        let status = unsafe { cudaMalloc(&raw mut address, 800 << 20) };
+        assert_eq!(status, 0);
+        Ok(())
+    });
+}

@@ -5,9 +5,9 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, c_char};
 
-use crate::allocator::{self, SUCCESS, call};
+use crate::backend::Outcome;
 
 /// The releases of CUDA that brought a function's `_v2`, `_v3` and so on, by NVIDIA's
 /// `cudaTypedefs.h`. It has each function that tallow takes over and that has several forms.
@@ -46,82 +46,37 @@ const LATER_FORMS: &[(&str, &[i32])] = &[
 const NEWEST_KNOWN: i32 = 13050;
 const PER_THREAD_STREAM_FLAG: u64 = 2;
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuGetProcAddress(
-    name: *const c_char,
-    function: *mut usize,
-    version: i32,
-    flags: u64,
-) -> u32 {
-    // SAFETY: the caller's own call, with another version or output.
-    unsafe {
-        look_up(name, function, version, flags, |function, version| {
-            call!(cuGetProcAddress(
-                name: *const c_char, function: *mut usize, version: i32, flags: u64
-            ))
-        })
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuGetProcAddress_v2(
-    name: *const c_char,
-    function: *mut usize,
-    version: i32,
-    flags: u64,
-    found: *mut u32,
-) -> u32 {
-    // SAFETY: as above.
-    unsafe {
-        look_up(name, function, version, flags, |function, version| {
-            call!(cuGetProcAddress_v2(
-                name: *const c_char, function: *mut usize, version: i32, flags: u64, found: *mut u32
-            ))
-        })
-    }
-}
-
-/// Asks the driver, and puts tallow's function in the place of the one that it gives.
+/// Asks the driver, and replaces the function that it gives with the `stand_in` for its symbol.
 ///
 /// # Safety
 ///
 /// The arguments are as for `cuGetProcAddress`. `ask_driver` passes them on with its own two.
-unsafe fn look_up(
+pub(super) unsafe fn look_up(
     name: *const c_char,
     function: *mut usize,
     version: i32,
     flags: u64,
-    ask_driver: impl Fn(*mut usize, i32) -> u32,
-) -> u32 {
+    ask_driver: impl Fn(*mut usize, i32) -> Outcome,
+    stand_in: fn(&str) -> Option<usize>,
+) -> Outcome {
     // A newer release may have brought a form whose signature tallow does not know.
     let mut known = 0;
     if version > NEWEST_KNOWN {
-        ask_driver(&raw mut known, NEWEST_KNOWN);
+        let _ = ask_driver(&raw mut known, NEWEST_KNOWN);
     }
-    let status = ask_driver(function, version);
-    if status == SUCCESS {
-        // SAFETY: the driver has accepted the name, and has written the function or null.
-        let (name, function) = unsafe { (CStr::from_ptr(name), &mut *function) };
-        if *function != 0 && (version <= NEWEST_KNOWN || *function == known) {
-            *function = stand_in(&name.to_string_lossy(), version, flags).unwrap_or(*function);
-        }
+    ask_driver(function, version)?;
+    // SAFETY: the driver has accepted the name, and has written the function or null.
+    let (name, function) = unsafe { (CStr::from_ptr(name), &mut *function) };
+    if *function != 0 && (version <= NEWEST_KNOWN || *function == known) {
+        let symbol = symbol_of(&name.to_string_lossy(), version);
+        let suffixes: &[_] = match flags & PER_THREAD_STREAM_FLAG {
+            0 => &[""],
+            _ => &["_ptsz", "_ptds", ""],
+        };
+        let find = |suffix| stand_in(&format!("{symbol}{suffix}"));
+        *function = suffixes.iter().find_map(find).unwrap_or(*function);
     }
-    status
-}
-
-fn stand_in(name: &str, version: i32, flags: u64) -> Option<usize> {
-    let symbol = symbol_of(name, version);
-    match symbol.as_str() {
-        "cuGetProcAddress" => return Some(cuGetProcAddress as *const () as usize),
-        "cuGetProcAddress_v2" => return Some(cuGetProcAddress_v2 as *const () as usize),
-        _ => {}
-    }
-    let suffixes: &[_] = match flags & PER_THREAD_STREAM_FLAG {
-        0 => &[""],
-        _ => &["_ptsz", "_ptds", ""],
-    };
-    let find = |suffix| allocator::entry_point(&CString::new(format!("{symbol}{suffix}")).ok()?);
-    suffixes.iter().find_map(find)
+    Ok(())
 }
 
 /// The name under which the driver exports the form that `name` had in the release `version`.
