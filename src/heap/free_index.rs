@@ -14,7 +14,8 @@ pub(super) struct FreeIndex {
     rows: u64,
     /// For each row, a bit for each bucket that has a block.
     columns: [u32; ROWS],
-    heads: [NodeId; BUCKETS],
+    /// Boxed, since a thread with a small stack must be able to make a heap.
+    heads: Box<[NodeId; BUCKETS]>,
     /// The sum of the measures that are known.
     measured: u64,
 }
@@ -24,7 +25,7 @@ impl FreeIndex {
         Self {
             rows: 0,
             columns: [0; ROWS],
-            heads: [NodeId::END; BUCKETS],
+            heads: (vec![NodeId::END; BUCKETS].try_into()).expect("one for each bucket"),
             measured: 0,
         }
     }

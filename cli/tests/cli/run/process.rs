@@ -52,3 +52,9 @@ fn tallow_s_thread_takes_none_of_the_program_s_signals() {
     run.arg("wait").env("TALLOW_CONF", "release_idle_after:1ms");
     simulate(&mut run).0.expect_status(0);
 }
+
+#[test]
+fn a_thread_with_a_small_stack_can_allocate() {
+    let program = compile("small_stack.c", "small_stack", &["-pthread", "-lcuda"]);
+    simulate(&mut under_tallow(&program)).0.expect_status(0);
+}
