@@ -17,6 +17,7 @@ const START: u32 = PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR as u3
 const SIZE: u32 = PointerAttribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE as u32;
 /// Transports cache their registrations by it, so it must change when the memory is reused.
 const ID: u32 = PointerAttribute::CU_POINTER_ATTRIBUTE_BUFFER_ID as u32;
+const POOL: u32 = PointerAttribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE as u32;
 
 /// What a stream's handle means to a function with a plain name.
 ///
@@ -144,16 +145,22 @@ pub(super) unsafe fn correct_attributes(
     for index in 0..count as usize {
         // SAFETY: the driver has just read as many.
         let (attribute, value) = unsafe { (*attributes.add(index), *values.add(index)) };
-        if ![START, SIZE, ID].contains(&attribute) || value.is_null() {
+        if ![START, SIZE, ID, POOL].contains(&attribute) || value.is_null() {
             continue;
         }
-        let identify = || serving()?.card_covering(address)?.identify(address);
-        let Some((block, id)) = *found.get_or_insert_with(identify) else {
+        let identify = || {
+            let card = serving()?.card_covering(address)?;
+            Some((card.identify(address)?, card.ordinal() as i32))
+        };
+        let Some(((block, id), device)) = *found.get_or_insert_with(identify) else {
             return;
         };
         let answer = match attribute {
             START => block.address,
             SIZE => block.requested,
+            POOL => Runtime::get()
+                .and_then(|runtime| runtime.driver().default_pool(device))
+                .unwrap_or(0) as u64,
             _ => id,
         };
         // SAFETY: for these attributes the driver has just written a word there.

@@ -5,6 +5,7 @@ use crate::support::*;
 const BUFFER_ID: u32 = 7;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
+const POOL: u32 = 17;
 
 #[test]
 fn the_range_round_a_pointer_is_its_whole_block() {
@@ -35,5 +36,15 @@ fn a_block_keeps_its_id_and_its_successor_gets_another() {
         rig.free(block);
         assert_eq!(rig.allocate(300 * MIB), block);
         assert_ne!(id(block), first);
+    });
+}
+
+#[test]
+fn a_block_names_the_pool_that_it_would_have_come_from() {
+    run(card(GIB), |rig| {
+        let drivers = rig.sim.cuda().alloc_async(MIB, OWN).unwrap();
+        let pool = |address| rig.cuda.pointer_attribute(POOL, address).unwrap();
+        assert_ne!(pool(drivers), 0);
+        assert_eq!(pool(rig.allocate(MIB)), pool(drivers));
     });
 }
