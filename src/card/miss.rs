@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::Card;
 use super::gather::{Gatherer, Reach};
 use super::supply::Supply;
-use crate::backend::{Outcome, Status};
-use crate::heap::Request;
+use crate::backend::{Outcome, Properties, Status};
+use crate::heap::{Request, Zone};
 use crate::lanes::Lane;
 use crate::order::{Wait, Work};
+use crate::policy::sizes;
 use crate::policy::tuning::BRIEF_WAIT;
 
 /// Why a request was not served.
@@ -64,6 +65,7 @@ impl Miss<'_> {
 
         // 1. The lane's own blocks, with those whose other users have finished.
         self.own_blocks()?;
+        self.shared_page()?;
 
         // 2. Finished idle pages that lie in a row already.
         let mut gatherer = Gatherer::new(self.card, lane);
@@ -105,6 +107,19 @@ impl Miss<'_> {
         let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
         lane.reclaim_for_own_use(request.size());
         found(lanes.search(lane, lane.lock(), request, request.zone()))
+    }
+
+    /// A page for each of very many streams would fill the card, however little they keep on them.
+    fn shared_page(&self) -> Rung {
+        let (lanes, lane, request) = (self.card.lanes(), self.lane, self.request);
+        let Properties {
+            capacity, granule, ..
+        } = *self.card.properties();
+        let must_share = request.zone() == Zone::Small
+            && lanes.all().len() > sizes::lanes_with_small_pages(capacity, granule)
+            && lane.lock().heap().bytes() == 0;
+        let borrow = || lanes.borrow_from_others(lane, request, &[Zone::Small], false);
+        found(must_share.then(borrow).flatten())
     }
 
     /// A thread that is far ahead of its streams lets them catch up, or each would need a cache of
@@ -172,8 +187,9 @@ impl Miss<'_> {
             && supply.pages().backend().can_release_behind()
             && lane.pool().limit() == u64::MAX
             && lane.stream().is_real();
-        let room = || supply.available_with(supply.free_bytes().unwrap_or(0), lane.cached());
-        if may_help && self.request.size() <= room() && supply.hand_back(lane).is_ok() {
+        let idle = self.card.lanes().idle_bytes(&mut lane.lock());
+        let room = || supply.available_with(supply.free_bytes().unwrap_or(0), idle);
+        if may_help && idle > 0 && self.request.size() <= room() && supply.hand_back(lane).is_ok() {
             return LEFT_TO_DRIVER;
         }
         Continue(())

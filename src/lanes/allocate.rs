@@ -76,11 +76,21 @@ impl Lanes {
     /// can be made to wait for the block's last user.
     pub(crate) fn borrow(&self, lane: &Arc<Lane>, request: Request, may_wait: bool) -> Option<u64> {
         let own = |zone| self.search(lane, lane.lock(), request, zone);
-        Zone::ALL.into_iter().find_map(own).or_else(|| {
-            let lanes = self.of(Some(lane.pool()));
-            let mut others = lanes.iter().filter(|other| !Arc::ptr_eq(other, lane));
-            others.find_map(|lender| self.borrow_from(lender, lane, request, may_wait))
-        })
+        let own = Zone::ALL.into_iter().find_map(own);
+        own.or_else(|| self.borrow_from_others(lane, request, &Zone::ALL, may_wait))
+    }
+
+    /// The same in the `zones` of the other lanes.
+    pub(crate) fn borrow_from_others(
+        &self,
+        lane: &Arc<Lane>,
+        request: Request,
+        zones: &[Zone],
+        may_wait: bool,
+    ) -> Option<u64> {
+        let lanes = self.of(Some(lane.pool()));
+        let mut others = lanes.iter().filter(|other| !Arc::ptr_eq(other, lane));
+        others.find_map(|lender| self.borrow_from(lender, lane, request, zones, may_wait))
     }
 
     fn borrow_from(
@@ -88,11 +98,13 @@ impl Lanes {
         lender: &Lane,
         lane: &Lane,
         request: Request,
+        zones: &[Zone],
         may_wait: bool,
     ) -> Option<u64> {
         let earliest_fit = || {
             let state = lender.lock();
             let fitting = state.heap().free_blocks(request.size());
+            let fitting = fitting.filter(|block| zones.contains(&block.zone));
             fitting.map(|block| block.epoch).min()
         };
         // Before the next step, which may cost a fence.
@@ -109,7 +121,7 @@ impl Lanes {
         if !state.is_for(last_use.stream()) {
             return None;
         }
-        let block = state.lend(request, epoch, &borrower)?;
+        let block = state.lend(request, zones, epoch, &borrower)?;
         Some(self.record_allocation(lender, state, block, Some(borrower.id())))
     }
 }

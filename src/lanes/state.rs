@@ -172,15 +172,16 @@ impl LaneState {
         block
     }
 
-    /// A block for `borrower`, from those that were free by `epoch`.
+    /// A block for `borrower`, from those of `zones` that were free by `epoch`.
     pub(super) fn lend(
         &mut self,
         request: Request,
+        zones: &[Zone],
         epoch: u64,
         borrower: &Arc<Timeline>,
     ) -> Option<Block> {
         let search = |zone| self.heap.allocate_thoroughly(request, zone, epoch);
-        let block = Zone::ALL.into_iter().find_map(search)?;
+        let block = zones.iter().copied().find_map(search)?;
         self.note_loan(block.address, borrower);
         Some(block)
     }

@@ -101,8 +101,8 @@ impl<'a> IdlePages<'a> {
         idle
     }
 
-    /// All those of `lane`.
-    pub(super) fn within(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
+    /// Finished or not.
+    pub(crate) fn all_of(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
         let mut idle = Self::new(Offer::ALL);
         idle.include(mapper, lane, lane.lock(), u64::MAX);
         idle

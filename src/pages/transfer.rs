@@ -130,7 +130,7 @@ impl Mapper<'_> {
     /// Returns the idle pages of `lane` that a loop has moved to where they came from. Each round
     /// then starts from the same layout, makes the same moves, and finds them mapped already.
     pub(crate) fn return_to_origins(&mut self, lane: &Arc<Lane>) {
-        let idle = IdlePages::within(self, lane);
+        let idle = IdlePages::all_of(self, lane);
         let pages = idle.list().iter().enumerate();
         let (chosen, origins): (Vec<_>, Vec<_>) = pages
             .filter_map(|(index, page)| Some((index, self.table.origin(page.number)?)))

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::growth::take_nearest;
 use super::tuning::{
-    FENCES_PER_ROOM, MAX_UNFENCED, MAX_UNFENCED_ON_DEFAULT_STREAM, MAX_WAKE_PAGE, PAGES_PER_WAKE,
-    RESERVATION_EXTRA, RESERVATION_TO_GROW_INTO,
+    FENCES_PER_ROOM, FIRST_PAGES_SHARE, MANY_LANES, MAX_UNFENCED, MAX_UNFENCED_ON_DEFAULT_STREAM,
+    MAX_WAKE_PAGE, PAGES_PER_WAKE, RESERVATION_EXTRA, RESERVATION_TO_GROW_INTO,
 };
 use super::view::IdlePage;
 
@@ -30,6 +30,11 @@ pub(crate) fn pages_to_release(idle: &[IdlePage], bytes: u64, rounding: Rounding
         rest = rest.saturating_sub(size);
     }
     chosen
+}
+
+/// How many lanes a card can have before a new one puts its small blocks on the others' pages.
+pub(crate) fn lanes_with_small_pages(capacity: u64, granule: u64) -> usize {
+    ((capacity / FIRST_PAGES_SHARE / granule) as usize).max(MANY_LANES)
 }
 
 /// How many addresses to ask for where they are rationed, for a block of `size`.

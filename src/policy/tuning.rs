@@ -73,6 +73,8 @@ pub(crate) const SAMPLED_BLOCKS: usize = 128;
 pub(crate) const SAMPLED_BYTES_FACTOR: u64 = 2;
 /// A miss visits every listed lane, so beyond this many, those without pages leave the list.
 pub(crate) const MANY_LANES: usize = 16;
+/// A stream's first page makes its small blocks hits. All such pages may take this share of a card.
+pub(crate) const FIRST_PAGES_SHARE: u64 = 256;
 /// Sorting the mappings of some pages costs about as much as walking past this many times more.
 pub(crate) const SORT_COST: usize = 16;
 

@@ -68,7 +68,8 @@ pub(super) fn choose_window(view: &View<'_>, need: Need) -> Option<Window> {
     })
 }
 
-/// Visits every window that cannot be made longer. A miss spends most of its time here.
+/// Visits every window that cannot be made longer, after an empty one at address 0 that can serve
+/// nothing. A miss spends most of its time here.
 fn for_each_window(view: &View<'_>, mut visit: impl FnMut(Range<u64>)) {
     const NOT_IDLE: u64 = u64::MAX;
     // For each page, the end of its latest mapping so far.

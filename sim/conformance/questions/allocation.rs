@@ -157,4 +157,16 @@ pub const QUESTIONS: &[Question] = &[
             says(addresses.map(|address| code(lab.ipc_handle(address))))
         },
     ),
+    (
+        "`SYNC_MEMOPS` on memory that is plain; pooled; mapped",
+        |lab| {
+            const SYNC_MEMOPS: u32 = 6;
+            let addresses = [
+                lab.alloc(4 * MIB)?,
+                lab.alloc_async(4 * MIB, OWN)?,
+                lab.mapped(1)?.0,
+            ];
+            says(addresses.map(|address| code(lab.set_pointer_attribute(SYNC_MEMOPS, 1, address))))
+        },
+    ),
 ];

@@ -31,6 +31,8 @@ wrappers! {
         = cuMemAllocFromPoolAsync(&mut address, bytes, pool, stream);
     fn free_async(address: u64, stream: Stream) = cuMemFreeAsync(address, stream);
     fn free_async_ptsz(address: u64, stream: Stream) = cuMemFreeAsync_ptsz(address, stream);
+    fn set_pointer_attribute(attribute: u32, value: u32, address: u64)
+        = cuPointerSetAttribute(&value, attribute, address);
     fn ipc_handle(address: u64) -> handle: [u64; 8] = cuIpcGetMemHandle(&mut handle, address);
     /// Returns the start and the size.
     fn address_range(address: u64) -> range: (u64, u64)

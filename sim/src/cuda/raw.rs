@@ -100,6 +100,7 @@ functions! {
         fn cuMemAllocFromPoolAsync(*mut u64, u64, Pool, Stream) -> Code;
         fn cuMemFreeAsync(u64, Stream) -> Code;
         fn cuMemFreeAsync_ptsz(u64, Stream) -> Code;
+        fn cuPointerSetAttribute(*const u32, u32, u64) -> Code;
         fn cuIpcGetMemHandle(*mut [u64; 8], u64) -> Code;
         fn cuMemGetAddressRange_v2(*mut u64, *mut u64, u64) -> Code;
         fn cuPointerGetAttribute(*mut u64, u32, u64) -> Code;

@@ -77,8 +77,8 @@ impl Supply {
 
     /// Releases the idle pages of `lane` in the order of its stream, which is the caller's.
     pub(in crate::card) fn hand_back(&self, lane: &Arc<Lane>) -> Outcome {
-        let (mut mapper, mut idle) = (self.mapper(), IdlePages::new(Offer::ALL));
-        idle.include(&mapper, lane, lane.lock(), u64::MAX);
+        let mut mapper = self.mapper();
+        let idle = IdlePages::all_of(&mapper, lane);
         mapper.release_in_order(idle, lane)
     }
 

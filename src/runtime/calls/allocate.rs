@@ -62,6 +62,7 @@ fn allocate_slowly(bytes: usize, stream: NamedStream) -> Outcome<u64> {
             by_driver::refuse_plain_retry(bytes, lane.pool());
             Err(Status::OUT_OF_MEMORY)
         }
+        Failure::LeftToDriver(Status::OUT_OF_MEMORY) => by_driver(),
         Failure::LeftToDriver(status) => {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {

@@ -283,3 +283,16 @@ fn a_blocking_stream_takes_what_the_legacy_stream_has_freed_and_leaves_the_rest_
         rig.sim.cuda().alloc(400 * MIB).unwrap();
     });
 }
+
+#[test]
+fn many_streams_that_each_keep_a_small_block_share_pages() {
+    run(card(GIB), |rig| {
+        let streams = [(); 600].map(|()| rig.stream());
+        let blocks = streams.map(|stream| rig.allocate_on(stream, 256));
+        rig.step(OWN, 900 * MIB);
+        for (block, stream) in blocks.into_iter().zip(streams) {
+            rig.cuda.free_async(block, stream).unwrap();
+        }
+        assert_eq!(rig.device.stats().requested.current, 0);
+    });
+}
