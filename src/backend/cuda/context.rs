@@ -108,7 +108,8 @@ impl Context {
         unsafe { self.enter(calls) }
     }
 
-    /// Like [`Self::run`], for a call that waits for the device. It holds up no release.
+    /// Like [`Self::run`], for a call that waits for the device. It holds up only a last release,
+    /// and that not for long.
     fn wait(&self, call: impl FnOnce() -> Outcome) -> Outcome {
         assert_no_lock_is_held();
         let _hold = self.run(|| {

@@ -36,12 +36,13 @@ pub(super) enum Purpose {
     Wait,
 }
 
-/// How a call may end a context.
+/// Whether a call is expected to end a context.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// Only if nobody else has retained it.
-    Release,
-    Destruction,
+    /// The program has other holds on it.
+    Unlikely,
+    /// Then tallow's waits must be over too, or their holds would keep it alive.
+    Likely,
 }
 
 /// While one of these exists, the hook ends no context of its device.
@@ -78,7 +79,7 @@ pub(crate) fn while_closed<T>(device: i32, ending: Ending, call: impl FnOnce() -
     state.queued += 1;
     state = gate.wait_while(state, |state| {
         let [calls, waits] = state.passes;
-        calls > 0 || (waits > 0 && ending == Ending::Destruction)
+        calls > 0 || (waits > 0 && ending == Ending::Likely)
     });
     state.queued -= 1;
     state.ending += 1;
@@ -125,7 +126,7 @@ mod tests {
     fn an_end_waits_for_passes_without_holding_up_new_ones() {
         let passes = || GATES[1].lock().passes;
         let outer = Pass::new(1, Purpose::Calls).unwrap();
-        let end = thread::spawn(move || while_closed(1, Ending::Release, passes));
+        let end = thread::spawn(move || while_closed(1, Ending::Unlikely, passes));
         while GATES[1].lock().queued == 0 && !end.is_finished() {
             thread::yield_now();
         }
@@ -136,7 +137,7 @@ mod tests {
 
     #[test]
     fn an_end_that_is_stuck_fails_its_own_device_and_leaves_the_others_alone() {
-        while_closed(2, Ending::Destruction, || {
+        while_closed(2, Ending::Likely, || {
             assert!(Pass::new(3, Purpose::Calls).is_ok());
             assert_eq!(Pass::new(2, Purpose::Calls).err(), Some(Status::NOT_READY));
         });

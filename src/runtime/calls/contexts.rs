@@ -27,11 +27,14 @@ pub(crate) fn release(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
     let runtime = Runtime::get()?;
     let left = runtime.contexts.remove_hold(device);
     // Libraries hold it behind tallow's back, so it may live on even then.
-    if left.unwrap_or(0) == 0 {
+    let ending = if left.unwrap_or(0) == 0 {
         empty_pinned_cache(device);
         release_finished_pages(runtime, device);
-    }
-    let outcome = end(runtime, device, Ending::Release, call);
+        Ending::Likely
+    } else {
+        Ending::Unlikely
+    };
+    let outcome = end(runtime, device, ending, call);
     if outcome.is_err() && left.is_some() {
         runtime.contexts.add_hold(device);
     }
@@ -43,7 +46,7 @@ pub(crate) fn reset(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
     let runtime = Runtime::get()?;
     empty_pinned_cache(device);
     release_finished_pages(runtime, device);
-    end(runtime, device, Ending::Destruction, call)
+    end(runtime, device, Ending::Likely, call)
 }
 
 /// Makes `call`, which destroys the context with this handle.
@@ -67,7 +70,7 @@ fn destroy_if(
         return call();
     };
     release_finished_pages(runtime, context.device());
-    end(runtime, context.device(), Ending::Destruction, || {
+    end(runtime, context.device(), Ending::Likely, || {
         call()?;
         // Its handle now leads nowhere, so the driver cannot be asked.
         if has_ended() {

@@ -515,3 +515,27 @@ fn without_virtual_memory_a_stuck_stream_can_join_its_own_pages_to_the_rest() {
         rig.step(stream, 900 * MIB);
     });
 }
+
+#[test]
+fn a_wait_that_was_given_up_does_not_keep_the_context_past_its_last_release() {
+    run(card(GIB).contents(false), |rig| {
+        let (slow, other) = (rig.stream(), rig.stream());
+        rig.cuda.alloc(100 * MIB).unwrap();
+        let block = rig.allocate_on(slow, 300 * MIB);
+        let kernel = rig.sim.hold(slow, &[block]).unwrap();
+        rig.cuda.free_async(block, slow).unwrap();
+        rig.step(other, 300 * MIB);
+        assert_eq!(rig.sim.blocked_threads(), 1, "tallow's own");
+
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(600));
+                kernel.release();
+            });
+            rig.cuda.release_primary(0).unwrap();
+            rig.cuda.bind(0).unwrap();
+        });
+        rig.device.empty_cache().unwrap();
+        assert_eq!(rig.sim.used_bytes(0), 0);
+    });
+}
