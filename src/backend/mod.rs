@@ -58,6 +58,11 @@ pub(crate) trait Backend: Send + Sync {
         Err(Status::NOT_SUPPORTED)
     }
 
+    /// Whether the program lets a stream be put behind another for the sake of memory.
+    fn may_stall_streams(&self) -> bool {
+        true
+    }
+
     /// Whether [`Memory::release_behind`] works: the pages are blocks of the driver's own pool.
     fn can_release_behind(&self) -> bool {
         false

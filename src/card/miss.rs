@@ -87,14 +87,16 @@ impl Miss<'_> {
         let mut gatherer = Gatherer::new(self.card, lane);
         self.without_waiting(&mut gatherer)?;
 
-        // 6. The lane's own blocks that other streams have freed, behind a wait on the device.
-        while self.is_worth_waiting_for_own() && lane.reclaim_by_waiting(request.size()) {
-            self.without_waiting(&mut gatherer)?;
-        }
+        if self.card.supply.pages().backend().may_stall_streams() {
+            // 6. The lane's own blocks that other streams have freed, behind a wait on the device.
+            while self.is_worth_waiting_for_own() && lane.reclaim_by_waiting(request.size()) {
+                self.without_waiting(&mut gatherer)?;
+            }
 
-        // 7. Other lanes' pages and blocks, behind a wait on the device.
-        tried(gatherer.gather(request, Reach::Unfinished))?;
-        found(lanes.borrow(lane, request, true))?;
+            // 7. Other lanes' pages and blocks, behind a wait on the device.
+            tried(gatherer.gather(request, Reach::Unfinished))?;
+            found(lanes.borrow(lane, request, true))?;
+        }
         drop(gatherer);
 
         // 8. Release idle pages: for the driver to use if it can, or else to climb again.

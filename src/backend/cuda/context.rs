@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUevent_flags;
 
 use super::capture::{self, Capturing, Relaxed};
 use super::driver::undo;
-use super::gate::{Pass, Purpose};
+use super::gate::{Gate, Purpose};
 use super::primary::Primary;
 use super::{Driver, output};
 use crate::backend::{Fence, Outcome, Status};
@@ -29,7 +29,9 @@ pub(crate) struct Context {
     /// Never repeats.
     id: u64,
     device: i32,
-    is_primary: bool,
+    /// `None` unless it is the primary context.
+    gate_of_primary: Option<&'static Gate>,
+    own_gate: Gate,
     ended: AtomicBool,
     spare_events: Mutex<Vec<usize>>,
 }
@@ -43,13 +45,15 @@ impl Context {
         let _current = unsafe { Current::new(driver, handle) }?;
         let device = driver.current_device()?;
         let primary = Primary::if_active(driver, device)?;
+        let is_primary = (primary.as_ref()).is_some_and(|primary| primary.context == handle);
         Ok(Self {
             driver,
             handle,
             // SAFETY: the call writes only to its output.
             id: output(|out| unsafe { driver.cuCtxGetId(handle, out) })?,
             device,
-            is_primary: primary.is_some_and(|primary| primary.context == handle),
+            gate_of_primary: is_primary.then(|| Gate::of_primary(device)).transpose()?,
+            own_gate: Gate::new(),
             ended: AtomicBool::new(false),
             spare_events: Mutex::new(Rank::Leaf, Vec::new()),
         })
@@ -68,7 +72,11 @@ impl Context {
     }
 
     pub(crate) fn is_primary(&self) -> bool {
-        self.is_primary
+        self.gate_of_primary.is_some()
+    }
+
+    pub(crate) fn gate(&self) -> &Gate {
+        self.gate_of_primary.unwrap_or(&self.own_gate)
     }
 
     pub(super) fn is_current(&self) -> bool {
@@ -102,7 +110,7 @@ impl Context {
 
     /// Runs `calls`, which must not wait, with this context current and captures relaxed.
     pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-        let _pass = Pass::new(self.device, Purpose::Calls)?;
+        let _pass = self.gate().pass(Purpose::Calls)?;
         self.check()?;
         // SAFETY: the pass keeps the context alive.
         unsafe { self.enter(calls) }
@@ -113,9 +121,9 @@ impl Context {
     fn wait(&self, call: impl FnOnce() -> Outcome) -> Outcome {
         assert_no_lock_is_held();
         let _hold = self.run(|| {
-            let retained = (self.is_primary).then(|| Primary::retain(self.driver, self.device));
+            let retained = (self.is_primary()).then(|| Primary::retain(self.driver, self.device));
             let retained = retained.transpose()?.map(Primary::without_pass);
-            Ok((retained, Pass::new(self.device, Purpose::Wait)?))
+            Ok((retained, self.gate().pass(Purpose::Wait)?))
         })?;
         // SAFETY: the hold keeps the context alive.
         unsafe { self.enter(call) }

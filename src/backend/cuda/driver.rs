@@ -228,6 +228,17 @@ impl Driver {
         self.pool_bytes(self.default_pool(device)?, attribute)
     }
 
+    /// Whether the device's default pool may make streams wait for each other.
+    pub(super) fn allows_dependencies(&self, device: i32) -> Outcome<bool> {
+        let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES;
+        let pool = self.default_pool(device)?;
+        // SAFETY: this attribute is an `int`.
+        let ask = |out: *mut i32| unsafe {
+            self.cuMemPoolGetAttribute(pool, attribute as u32, out.cast())
+        };
+        Ok(output(ask)? != 0)
+    }
+
     pub(crate) fn default_pool(&self, device: i32) -> Outcome<usize> {
         // SAFETY: the call writes only to its output.
         output(|out| unsafe { self.cuDeviceGetDefaultMemPool(out, device) })

@@ -1,4 +1,4 @@
-//! Keeps a device's contexts from ending in the middle of tallow's own use of them.
+//! Keeps a context from ending in the middle of tallow's own use of it.
 //!
 //! This is no `RwLock`. Ending a context waits for its work, which may in turn wait for any thread,
 //! so neither side may wait for the other for ever. And a thread may take one pass inside another.
@@ -12,9 +12,10 @@ use crate::backend::{Outcome, Status};
 /// Far longer than either side needs, unless it waits for work that is stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
-static GATES: [Gate; MAX_DEVICES] = [const { Gate::new() }; MAX_DEVICES];
+/// A primary context keeps its gate from one life to the next.
+static OF_PRIMARIES: [Gate; MAX_DEVICES] = [const { Gate::new() }; MAX_DEVICES];
 
-struct Gate {
+pub(crate) struct Gate {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -45,22 +46,10 @@ pub(crate) enum Ending {
     Likely,
 }
 
-/// While one of these exists, the hook ends no context of its device.
-pub(super) struct Pass(&'static Gate, Purpose);
+/// While one of these exists, the hook does not end the gate's context.
+pub(super) struct Pass<'a>(&'a Gate, Purpose);
 
-impl Pass {
-    pub(super) fn new(device: i32, purpose: Purpose) -> Outcome<Self> {
-        let gate = GATES.get(device as usize).ok_or(Status::INVALID_DEVICE)?;
-        let mut state = gate.wait_while(gate.lock(), |state| state.ending > 0);
-        if state.ending > 0 {
-            return Err(Status::NOT_READY);
-        }
-        state.passes[purpose as usize] += 1;
-        Ok(Self(gate, purpose))
-    }
-}
-
-impl Drop for Pass {
+impl Drop for Pass<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.passes[self.1 as usize] -= 1;
@@ -70,28 +59,8 @@ impl Drop for Pass {
     }
 }
 
-/// Makes `call`, which may end a context of `device`, once tallow is not using any.
-pub(crate) fn while_closed<T>(device: i32, ending: Ending, call: impl FnOnce() -> T) -> T {
-    let Some(gate) = GATES.get(device as usize) else {
-        return call();
-    };
-    let mut state = gate.lock();
-    state.queued += 1;
-    state = gate.wait_while(state, |state| {
-        let [calls, waits] = state.passes;
-        calls > 0 || (waits > 0 && ending == Ending::Likely)
-    });
-    state.queued -= 1;
-    state.ending += 1;
-    drop(state);
-    let result = call();
-    gate.lock().ending -= 1;
-    gate.changed.notify_all();
-    result
-}
-
 impl Gate {
-    const fn new() -> Self {
+    pub(super) const fn new() -> Self {
         Self {
             state: Mutex::new(State {
                 passes: [0; 2],
@@ -100,6 +69,36 @@ impl Gate {
             }),
             changed: Condvar::new(),
         }
+    }
+
+    pub(crate) fn of_primary(device: i32) -> Outcome<&'static Self> {
+        (OF_PRIMARIES.get(device as usize)).ok_or(Status::INVALID_DEVICE)
+    }
+
+    pub(super) fn pass(&self, purpose: Purpose) -> Outcome<Pass<'_>> {
+        let mut state = self.wait_while(self.lock(), |state| state.ending > 0);
+        if state.ending > 0 {
+            return Err(Status::NOT_READY);
+        }
+        state.passes[purpose as usize] += 1;
+        Ok(Pass(self, purpose))
+    }
+
+    /// Makes `call`, which may end the context, once tallow is not using it.
+    pub(crate) fn while_closed<T>(&self, ending: Ending, call: impl FnOnce() -> T) -> T {
+        let mut state = self.lock();
+        state.queued += 1;
+        state = self.wait_while(state, |state| {
+            let [calls, waits] = state.passes;
+            calls > 0 || (waits > 0 && ending == Ending::Likely)
+        });
+        state.queued -= 1;
+        state.ending += 1;
+        drop(state);
+        let result = call();
+        self.lock().ending -= 1;
+        self.changed.notify_all();
+        result
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -124,23 +123,24 @@ mod tests {
 
     #[test]
     fn an_end_waits_for_passes_without_holding_up_new_ones() {
-        let passes = || GATES[1].lock().passes;
-        let outer = Pass::new(1, Purpose::Calls).unwrap();
-        let end = thread::spawn(move || while_closed(1, Ending::Unlikely, passes));
-        while GATES[1].lock().queued == 0 && !end.is_finished() {
+        static GATE: Gate = Gate::new();
+        let passes = || GATE.lock().passes;
+        let outer = GATE.pass(Purpose::Calls).unwrap();
+        let end = thread::spawn(move || GATE.while_closed(Ending::Unlikely, passes));
+        while GATE.lock().queued == 0 && !end.is_finished() {
             thread::yield_now();
         }
-        let inner = Pass::new(1, Purpose::Calls).unwrap();
+        let inner = GATE.pass(Purpose::Calls).unwrap();
         drop((outer, inner));
         assert_eq!(end.join().unwrap(), [0, 0]);
     }
 
     #[test]
-    fn an_end_that_is_stuck_fails_its_own_device_and_leaves_the_others_alone() {
-        while_closed(2, Ending::Likely, || {
-            assert!(Pass::new(3, Purpose::Calls).is_ok());
-            assert_eq!(Pass::new(2, Purpose::Calls).err(), Some(Status::NOT_READY));
+    fn an_end_that_is_stuck_fails_new_passes_while_it_lasts() {
+        let gate = Gate::new();
+        gate.while_closed(Ending::Likely, || {
+            assert_eq!(gate.pass(Purpose::Calls).err(), Some(Status::NOT_READY));
         });
-        assert!(Pass::new(2, Purpose::Calls).is_ok());
+        assert!(gate.pass(Purpose::Calls).is_ok());
     }
 }

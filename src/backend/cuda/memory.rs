@@ -149,6 +149,10 @@ impl Backend for CudaBackend {
         Ok(Box::new(self.bind()?))
     }
 
+    fn may_stall_streams(&self) -> bool {
+        (self.driver.allows_dependencies(self.device)).unwrap_or(true)
+    }
+
     fn can_release_behind(&self) -> bool {
         !self.properties.can_map()
     }

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::driver::{Driver, output, undo};
-use super::gate::{Pass, Purpose};
+use super::gate::{Gate, Pass, Purpose};
 use crate::backend::Outcome;
 
 /// A hold on a device's primary context. tallow keeps none, so that the program can end it.
@@ -12,12 +12,12 @@ pub(super) struct Primary {
     device: i32,
     pub(super) context: usize,
     /// Keeps this hold from being left as the last.
-    pass: Option<Pass>,
+    pass: Option<Pass<'static>>,
 }
 
 impl Primary {
     pub(super) fn retain(driver: &'static Driver, device: i32) -> Outcome<Self> {
-        let pass = Some(Pass::new(device, Purpose::Calls)?);
+        let pass = Some(Gate::of_primary(device)?.pass(Purpose::Calls)?);
         // SAFETY: the call writes only to its output.
         let context = output(|out| unsafe { driver.cuDevicePrimaryCtxRetain(out, device) })?;
         Ok(Self {

@@ -3,7 +3,7 @@
 use super::by_driver;
 use crate::backend::Outcome;
 use crate::backend::cuda::Context;
-use crate::backend::cuda::gate::{self, Ending};
+use crate::backend::cuda::gate::{Ending, Gate};
 use crate::order::Wait;
 use crate::runtime::{Runtime, guard_against_fork, installed, serving};
 
@@ -34,7 +34,7 @@ pub(crate) fn release(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
     } else {
         Ending::Unlikely
     };
-    let outcome = end(runtime, device, ending, call);
+    let outcome = end_primary(runtime, device, ending, call);
     if outcome.is_err() && left.is_some() {
         runtime.contexts.add_hold(device);
     }
@@ -46,7 +46,7 @@ pub(crate) fn reset(device: i32, call: impl FnOnce() -> Outcome) -> Outcome {
     let runtime = Runtime::get()?;
     empty_pinned_cache(device);
     release_finished_pages(runtime, device);
-    end(runtime, device, Ending::Likely, call)
+    end_primary(runtime, device, Ending::Likely, call)
 }
 
 /// Makes `call`, which destroys the context with this handle.
@@ -70,14 +70,16 @@ fn destroy_if(
         return call();
     };
     release_finished_pages(runtime, context.device());
-    end(runtime, context.device(), Ending::Likely, || {
+    let outcome = context.gate().while_closed(Ending::Likely, || {
         call()?;
         // Its handle now leads nowhere, so the driver cannot be asked.
         if has_ended() {
             context.note_end();
         }
         Ok(())
-    })
+    });
+    runtime.notice_ends(|other| other.device() == context.device());
+    outcome
 }
 
 /// Its pages would keep the primary context alive, or die with it.
@@ -98,9 +100,17 @@ fn release_finished_pages(runtime: &Runtime, device: i32) {
     }
 }
 
-/// Makes `call`, which may end a context of `device`.
-fn end(runtime: &Runtime, device: i32, ending: Ending, call: impl FnOnce() -> Outcome) -> Outcome {
-    let outcome = gate::while_closed(device, ending, call);
+/// Makes `call`, which may end the primary context of `device`.
+fn end_primary(
+    runtime: &Runtime,
+    device: i32,
+    ending: Ending,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let outcome = match Gate::of_primary(device) {
+        Ok(gate) => gate.while_closed(ending, call),
+        Err(_) => call(),
+    };
     runtime.notice_ends(|context| context.device() == device);
     outcome
 }

@@ -539,3 +539,39 @@ fn a_wait_that_was_given_up_does_not_keep_the_context_past_its_last_release() {
         assert_eq!(rig.sim.used_bytes(0), 0);
     });
 }
+
+#[test]
+fn a_program_can_forbid_waits_between_streams() {
+    const ALLOW_INTERNAL_DEPENDENCIES: u32 = 3;
+    run(card(GIB).contents(false), |rig| {
+        let pool = rig.cuda.default_pool(0).unwrap();
+        (rig.cuda
+            .set_pool_attribute(pool, ALLOW_INTERNAL_DEPENDENCIES, 0))
+        .unwrap();
+        let (giver, taker) = (rig.stream(), rig.stream());
+        let block = rig.allocate_on(giver, MOST);
+        let _kernel = rig.sim.hold(giver, &[block]).unwrap();
+        rig.cuda.free_async(block, giver).unwrap();
+        assert_eq!(rig.cuda.alloc_async(MOST, taker), Err(Code::OUT_OF_MEMORY));
+        rig.cuda.synchronize(taker).unwrap();
+    });
+}
+
+#[test]
+fn a_context_that_is_slow_to_end_holds_up_no_other() {
+    run(card(GIB).contents(false), |rig| {
+        let (giver, taker, primary) = (rig.stream(), rig.stream(), rig.cuda.current().unwrap());
+        let block = rig.allocate_on(giver, MOST);
+        let second = rig.cuda.create_context(0).unwrap();
+        let kernel = rig.sim.hold(rig.stream(), &[]).unwrap();
+        rig.cuda.set_current(primary).unwrap();
+        let ender = rig.worker();
+        let ended = ender.start(move |rig| rig.cuda.destroy_context(second));
+        rig.until_a_thread_blocks();
+
+        rig.cuda.free_async(block, giver).unwrap();
+        rig.step(taker, MOST);
+        kernel.release();
+        ended.recv().unwrap().unwrap();
+    });
+}
