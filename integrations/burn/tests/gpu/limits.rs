@@ -137,7 +137,8 @@ fn code_that_calls_the_cuda_runtime_gets_the_idle_pages() {
     simulated(Settings::new().cards([GIB]), |_| {
         let device = Device::new_cuda(0)?;
         drop(zeros(800 * MIB, &device)?);
-        device.sync()?;
+        // Reading the figures has CubeCL free what was dropped.
+        assert!(device.stats().cached.current > 700 * MIB);
         let mut address = 0;
         // SAFETY: it writes only to `address`.
         let status = unsafe { cudaMalloc(&raw mut address, 800 << 20) };
