@@ -135,8 +135,7 @@ impl Mapper<'_> {
         let (chosen, origins): (Vec<_>, Vec<_>) = pages
             .filter_map(|(index, page)| Some((index, self.table.origin(page.number)?)))
             .unzip();
-        let mut pages = Vec::from_iter(idle.claim(&chosen).into_iter().zip(origins));
-        pages.sort_unstable_by_key(|&(_, origin)| origin);
+        let pages = Vec::from_iter(idle.claim(&chosen).into_iter().zip(origins));
         let is_continued = |(low, start): &(Claim, u64), (high, next): &(Claim, u64)| {
             start + low.size() == *next
                 && (low.zone, low.last_use.epoch()) == (high.zone, high.last_use.epoch())
