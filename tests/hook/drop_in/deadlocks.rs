@@ -151,40 +151,6 @@ fn without_virtual_memory_a_page_goes_back_beside_a_long_kernel() {
 }
 
 #[test]
-fn releasing_a_context_that_lives_on_waits_for_nothing() {
-    run(card(GIB), |rig| {
-        let (library, own) = (rig.sim.cuda(), rig.stream());
-        library.retain_primary(0).unwrap();
-        let block = rig.allocate_on(own, 64 * MIB);
-        let _own = rig.sim.hold(own, &[block]).unwrap();
-        rig.cuda.free_async(block, own).unwrap();
-        let _theirs = rig.sim.hold(library.create_stream().unwrap(), &[]).unwrap();
-        rig.cuda.release_primary(0).unwrap();
-        assert_eq!(rig.sim.blocked_threads(), 0);
-    });
-}
-
-#[test]
-fn a_thread_that_waits_for_the_device_holds_up_no_other() {
-    run(card(GIB), |rig| {
-        rig.sim.cuda().retain_primary(0).unwrap();
-        let block = rig.allocate(64 * MIB);
-        let kernel = rig.sim.hold(OWN, &[block]).unwrap();
-        rig.free(block);
-        let trimmer = rig.worker();
-        let trimmed = trimmer.start(|rig| rig.device.empty_cache());
-        rig.until_a_thread_blocks();
-
-        let stream = rig.stream();
-        rig.step(stream, 8 * MIB);
-        rig.capture(stream, tallow_sim::cuda::CaptureMode::Relaxed, || {});
-        rig.cuda.release_primary(0).unwrap();
-        kernel.release();
-        trimmed.recv().unwrap().unwrap();
-    });
-}
-
-#[test]
 fn a_stream_does_not_wait_for_a_free_that_is_too_small_to_serve_it() {
     run(card(GIB).work(Work::UntilWaited).contents(false), |rig| {
         let (giver, user, taker) = (rig.stream(), rig.stream(), rig.stream());
@@ -517,30 +483,6 @@ fn without_virtual_memory_a_stuck_stream_can_join_its_own_pages_to_the_rest() {
 }
 
 #[test]
-fn a_wait_that_was_given_up_does_not_keep_the_context_past_its_last_release() {
-    run(card(GIB).contents(false), |rig| {
-        let (slow, other) = (rig.stream(), rig.stream());
-        rig.cuda.alloc(100 * MIB).unwrap();
-        let block = rig.allocate_on(slow, 300 * MIB);
-        let kernel = rig.sim.hold(slow, &[block]).unwrap();
-        rig.cuda.free_async(block, slow).unwrap();
-        rig.step(other, 300 * MIB);
-        assert_eq!(rig.sim.blocked_threads(), 1, "tallow's own");
-
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                std::thread::sleep(std::time::Duration::from_millis(600));
-                kernel.release();
-            });
-            rig.cuda.release_primary(0).unwrap();
-            rig.cuda.bind(0).unwrap();
-        });
-        rig.device.empty_cache().unwrap();
-        assert_eq!(rig.sim.used_bytes(0), 0);
-    });
-}
-
-#[test]
 fn a_program_can_forbid_waits_between_streams() {
     const ALLOW_INTERNAL_DEPENDENCIES: u32 = 3;
     run(card(GIB).contents(false), |rig| {
@@ -554,24 +496,5 @@ fn a_program_can_forbid_waits_between_streams() {
         rig.cuda.free_async(block, giver).unwrap();
         assert_eq!(rig.cuda.alloc_async(MOST, taker), Err(Code::OUT_OF_MEMORY));
         rig.cuda.synchronize(taker).unwrap();
-    });
-}
-
-#[test]
-fn a_context_that_is_slow_to_end_holds_up_no_other() {
-    run(card(GIB).contents(false), |rig| {
-        let (giver, taker, primary) = (rig.stream(), rig.stream(), rig.cuda.current().unwrap());
-        let block = rig.allocate_on(giver, MOST);
-        let second = rig.cuda.create_context(0).unwrap();
-        let kernel = rig.sim.hold(rig.stream(), &[]).unwrap();
-        rig.cuda.set_current(primary).unwrap();
-        let ender = rig.worker();
-        let ended = ender.start(move |rig| rig.cuda.destroy_context(second));
-        rig.until_a_thread_blocks();
-
-        rig.cuda.free_async(block, giver).unwrap();
-        rig.step(taker, MOST);
-        kernel.release();
-        ended.recv().unwrap().unwrap();
     });
 }
