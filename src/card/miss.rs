@@ -189,9 +189,12 @@ impl Miss<'_> {
             && supply.pages().backend().can_release_behind()
             && lane.pool().limit() == u64::MAX
             && lane.stream().is_real();
-        let idle = self.card.lanes().idle_bytes(&mut lane.lock());
-        let room = || supply.available_with(supply.free_bytes().unwrap_or(0), idle);
-        if may_help && idle > 0 && self.request.size() <= room() && supply.hand_back(lane).is_ok() {
+        let would_fit = || {
+            let idle = self.card.lanes().idle_bytes(&mut lane.lock());
+            let room = || supply.available_with(supply.free_bytes().unwrap_or(0), idle);
+            idle > 0 && self.request.size() <= room()
+        };
+        if may_help && would_fit() && supply.mapper().release_in_order(lane).is_ok() {
             return LEFT_TO_DRIVER;
         }
         Continue(())

@@ -102,7 +102,7 @@ impl<'a> IdlePages<'a> {
     }
 
     /// Finished or not.
-    pub(crate) fn all_of(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
+    pub(super) fn all_of(mapper: &Mapper<'_>, lane: &'a Arc<Lane>) -> Self {
         let mut idle = Self::new(Offer::ALL);
         idle.include(mapper, lane, lane.lock(), u64::MAX);
         idle

@@ -30,8 +30,10 @@ impl Mapper<'_> {
         Ok(())
     }
 
-    /// Releases pages of `lane` behind the work of its stream. The backend must be able to.
-    pub(crate) fn release_in_order(&mut self, idle: IdlePages<'_>, lane: &Lane) -> Outcome {
+    /// Releases the idle pages of `lane` behind the work of its stream, which is the caller's. The
+    /// backend must be able to.
+    pub(crate) fn release_in_order(&mut self, lane: &Arc<Lane>) -> Outcome {
+        let idle = IdlePages::all_of(self, lane);
         let all = Vec::from_iter(0..idle.list().len());
         (idle.claim(&all).into_iter()).for_each(|page| self.discard(page));
         self.collect_garbage_behind(Some(&lane.stream()))

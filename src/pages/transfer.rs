@@ -107,8 +107,9 @@ impl Mapper<'_> {
             }
         };
 
-        let homes = self.adopt(transfer.reused, lane);
+        let mut homes = self.adopt(transfer.reused, lane);
         (created.iter()).for_each(|home| lanes.set_owner(home.clone(), lane));
+        homes.extend(created);
         lanes.record(
             lane.pool(),
             [Entry::PagesMoved(transfer.moved.len() as u64)],
@@ -120,8 +121,7 @@ impl Mapper<'_> {
         };
         let epoch = users.iter().map(last_use).max().unwrap_or(0);
         let mut state = lane.lock();
-        let all = || homes.iter().chain(&created);
-        if let (Some(first), Some(last)) = (all().next(), all().next_back()) {
+        if let (Some(first), Some(last)) = (homes.first(), homes.last()) {
             state.add_pages(zone, first.start..last.end, epoch, can_map);
         }
         Ok(state)

@@ -136,9 +136,10 @@ mod tests {
     }
 
     #[test]
-    fn an_end_that_is_stuck_fails_new_passes_while_it_lasts() {
-        let gate = Gate::new();
+    fn an_end_that_is_stuck_fails_its_own_device_and_leaves_the_others_alone() {
+        let [gate, other] = [2, 3].map(|device| Gate::of_primary(device).unwrap());
         gate.while_closed(Ending::Likely, || {
+            assert!(other.pass(Purpose::Calls).is_ok());
             assert_eq!(gate.pass(Purpose::Calls).err(), Some(Status::NOT_READY));
         });
         assert!(gate.pass(Purpose::Calls).is_ok());

@@ -75,13 +75,6 @@ impl Supply {
         self.give_way(0, wait);
     }
 
-    /// Releases the idle pages of `lane` in the order of its stream, which is the caller's.
-    pub(in crate::card) fn hand_back(&self, lane: &Arc<Lane>) -> Outcome {
-        let mut mapper = self.mapper();
-        let idle = IdlePages::all_of(&mapper, lane);
-        mapper.release_in_order(idle, lane)
-    }
-
     /// Counts `bytes` that are about to be asked of the driver, if the limit can be made to allow
     /// them. [`Limit::remove_external`](crate::books::Limit::remove_external) undoes that.
     pub(crate) fn admit_external(&self, bytes: u64) -> bool {
